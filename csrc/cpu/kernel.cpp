@@ -1,0 +1,292 @@
+// The head and its solver loop. setup.py builds this file once for each instruction set, and names
+// the build in ISA. fastflow/backends/reference.py defines what it computes.
+
+#include "matmul.h"
+
+namespace fastflow {
+namespace {
+
+template <class Math>
+void read_features(const Program& p, const Job& job, int image, float* scratch) {
+  const float* features = job.features + std::int64_t(image) * p.features;
+  double sum = 0, squares = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int k = 0; k < p.features; ++k) sum += features[k];
+  const double mean = sum / p.features;
+#pragma omp simd reduction(+ : squares)
+  for (int k = 0; k < p.features; ++k) squares += (features[k] - mean) * (features[k] - mean);
+  const double factor = 1 / __builtin_sqrt(squares / p.features + kNormEps);
+  for (int k = 0; k < p.features; ++k) scratch[k] = float((features[k] - mean) * factor);
+  for (int k = p.features; k < p.gate.words * Math::kPerWord; ++k) scratch[k] = 0;
+  Word* words = job.normalised + std::int64_t(image) * (p.gate.words + kPad);
+  job.steps[image] = Math::encode(p.gate.words, words, [&](int k) { return load(scratch + k); });
+}
+
+void read_image(const Program& p, const Job& job, int image, float* scratch) {
+  (p.half ? read_features<Fixed16> : read_features<Float32>)(p, job, image, scratch);
+  const float* logits = job.logits + image * p.state;
+  float* log_prior = job.log_prior + image * p.state;
+  float* prior = job.prior + image * p.state;
+  for (int a = 0, first = 0; a < p.attributes; first += p.sizes[a++]) {
+    const int last = first + p.sizes[a];
+    float top = logits[first];
+    for (int s = first; s < last; ++s) top = logits[s] > top ? logits[s] : top;
+    double sum = 0;
+    for (int s = first; s < last; ++s) {
+      log_prior[s] = (logits[s] - top) * p.inverse_temperature[s];
+      sum += prior[s] = __builtin_expf(log_prior[s]);
+    }
+    const float log_sum = __builtin_logf(float(sum));
+    for (int s = first; s < last; ++s) {
+      log_prior[s] -= log_sum;
+      prior[s] = prior[s] < 1e-30f ? 0 : float(prior[s] / sum);
+    }
+  }
+}
+
+// out = in * w + bias, for one panel.
+template <class Math>
+void project(Group in, int rows, const Matrix& w, int panel, const float* bias, float* out) {
+  for_groups(rows, [&](int, int first, auto size) INLINE_LAMBDA {
+    Group group = in;
+    group.words += std::int64_t(first) * in.row_stride;
+    group.steps += first;
+    multiply<Math, false, size.value>(
+        group, w, panel, nullptr, [&](int r, int j, Floats sum) INLINE_LAMBDA {
+          store(out + (first + r) * w.outputs + j, bias ? sum + load(bias + j) : sum);
+        });
+  });
+}
+
+void condition(const Program& p, const Job& job, int first, int images, int panel) {
+  const float* steps = job.steps + first;
+  if (panel < kGates / kPanel) {
+    const int stride = p.gate.words + kPad;
+    const Word* words = job.normalised + std::int64_t(first) * stride;
+    (p.half ? project<Fixed16> : project<Float32>)({words, stride, 1, steps, nullptr, p.gate.words},
+                                                   images, p.gate, panel, p.gate_bias,
+                                                   job.gates + first * kGates);
+  } else {
+    const auto* words = reinterpret_cast<const Word*>(job.prior + first * p.state);
+    project<Float32>({words, p.state, 1, steps, nullptr, p.state}, images, p.from_prior,
+                     panel - kGates / kPanel, nullptr, job.from_prior + first * kWidths[0]);
+  }
+}
+
+// Takes up to kTileRows draws, of any images, from noise to label.
+class Solver {
+ public:
+  Solver(const Program& p, const Job& job, std::int64_t first_row, int rows, Tile& tile, float* states)
+      : p_(p), job_(job), rows_(rows), tile_(tile) {
+    x_ = reinterpret_cast<State>(states);
+    y_ = x_ + p.state + 1;
+    log_prior_ = y_ + p.state + 1;
+    out_ = log_prior_ + p.state + 1;
+    int image = int(first_row / job.n), position = int(first_row % job.n);
+    for (int r = 0; r < rows; ++r) {
+      image_[r] = image;
+      draw_[r] = job.order[position];
+      if (++position == job.n) position = 0, ++image;
+    }
+  }
+
+  template <class Math>
+  void run() {
+    start();
+    for (int e = 0; e < p_.evaluations; ++e) {
+      scale_ = p_.scale + std::int64_t(e) * kUnits;
+      shift_ = p_.shift + std::int64_t(e) * kUnits;
+      first_block(p_.table[e].input_scale);
+      block<Math, 1, false>(tile_.h0, tile_.h1);
+      block<Math, 2, false>(tile_.h1, tile_.h2);
+      block<Math, 3, true>(tile_.h2, tile_.h1);
+      block<Math, 4, true>(tile_.h1, tile_.h0);
+      output();
+      if (p_.anchored) posterior(p_.table[e].evidence);
+      if (p_.anchored && e == 0) write(out_, job_.posterior);
+      step(p_.table[e]);
+    }
+    write(y_, job_.draws);
+  }
+
+ private:
+  // States hold the draws across the lanes, so a softmax over any classes needs no shuffle.
+  using State = float (*)[kTileRows];
+
+  static float spread(int classes) { return classes / __builtin_sqrtf(float(classes - 1)); }
+
+  template <class Body>
+  INLINE void for_attributes(Body body) {
+    for (int a = 0, first = 0; a < p_.attributes; first += p_.sizes[a++]) {
+      body(first, first + p_.sizes[a], spread(p_.sizes[a]), 1.0f / p_.sizes[a]);
+    }
+  }
+
+  void start() {
+    for_attributes([&](int first, int last, float spread, float uniform) {
+      for (int r = 0; r < rows_; ++r) {
+        const float* noise = job_.noise + image_[r] * job_.noise_stride + std::int64_t(draw_[r]) * p_.state;
+        const int image = image_[r] * p_.state;
+        for (int s = first; s < last; ++s) {
+          const float mean = (job_.prior[image + s] - uniform) * spread;
+          x_[s][r] = y_[s][r] = p_.noise_weight * noise[s] + p_.prior_weight * mean;
+          log_prior_[s][r] = job_.log_prior[image + s];
+        }
+      }
+    });
+    for (int s = 0; s < p_.state; ++s) {
+      for (int r = rows_; r % kLanes; ++r) x_[s][r] = y_[s][r] = log_prior_[s][r] = out_[s][r] = 0;
+    }
+  }
+
+  void first_block(float input_scale) {
+    const float *scale = scale_, *shift = shift_, *from_prior = job_.from_prior;
+    Tile& tile = tile_;
+    const auto* state = reinterpret_cast<const Word*>(y_[0]);
+    for (int panel = 0; panel < kWidths[0] / kPanel; ++panel) {
+      for_groups(rows_, [&](int, int first, auto size) INLINE_LAMBDA {
+        const float* priors[size.value];
+        UNROLL for (int r = 0; r < size.value; ++r) {
+          priors[r] = from_prior + image_[first + r] * kWidths[0];
+        }
+        const Group group = {state + first, 1, kTileRows, nullptr, nullptr, p_.state};
+        multiply<Float32, false, size.value>(
+            group, p_.from_state, panel, nullptr, [&](int r, int j, Floats sum) INLINE_LAMBDA {
+              const Floats linear = sum * input_scale + load(priors[r] + j);
+              store(tile.h0[first + r] + j, relu(linear * load(scale + j) + load(shift + j)));
+            });
+      });
+    }
+  }
+
+  // Encodes in ⊙ gate, and lists for each group the words that are not 0 in all of its rows.
+  template <class Math, int Block, int Stride>
+  void gate(const float (*in)[Stride]) {
+    constexpr int words = kWidths[Block - 1] / Math::kPerWord;
+    Tile& tile = tile_;
+    for (int r = 0; r < rows_; ++r) {
+      const float* gates = job_.gates + image_[r] * kGates + kOffsets[Block - 1];
+      const auto gated = [&](int k) INLINE_LAMBDA { return load(in[r] + k) * load(gates + k); };
+      tile.steps[r] = Math::encode(words, tile.words[r], gated);
+    }
+    for_groups(rows_, [&](int group, int first, auto size) INLINE_LAMBDA {
+      int* end = tile.active[group];
+      for (int k = 0; k < words; k += kLanes) {
+        Words any{};
+        UNROLL for (int r = 0; r < size.value; ++r) any |= load<Words>(tile.words[first + r] + k);
+        end = append_nonzero(end, any & Math::kMagnitude, k);
+      }
+      tile.active_count[group] = int(end - tile.active[group]);
+    });
+  }
+
+  template <class Math, int Block, bool Residual, int InStride, int OutStride>
+  void block(const float (*in)[InStride], float (*out)[OutStride]) {
+    gate<Math, Block>(in);
+    const Matrix w = p_.hidden[Block - 1];
+    const float *scale = scale_ + kOffsets[Block], *shift = shift_ + kOffsets[Block];
+    Tile& tile = tile_;
+    for (int panel = 0; panel < kWidths[Block] / kPanel; ++panel) {
+      // The weights outgrow L2, so the next panel, which follows in memory, is fetched early.
+      const Word* ahead = w.data + (panel + 1) * w.words * kPanel;
+      const Word* enough = ahead + w.words * kPanel;
+      for_groups(rows_, [&](int g, int first, auto size) INLINE_LAMBDA {
+        const Group group = {tile.words[first], 512 + kPad,     1,
+                             tile.steps + first, tile.active[g], tile.active_count[g]};
+        multiply<Math, true, size.value>(
+            group, w, panel, ahead, [&](int r, int j, Floats sum) INLINE_LAMBDA {
+              const Floats h = relu(sum * load(scale + j) + load(shift + j));
+              store(out[first + r] + j, Residual ? h + load(out[first + r] + j) : h);
+            });
+        if (ahead + 16 * group.count < enough) ahead += 16 * group.count;
+      });
+    }
+  }
+
+  // The state is too narrow to fill the lanes, so here they run along the inputs.
+  void output() {
+    for_groups(rows_, [&](int, int first, auto size) INLINE_LAMBDA {
+      for (int s = 0; s < p_.state; s += 2) {
+        const float* weights = p_.out_weight + s * kWidths[4];
+        Floats sums[size.value][2] = {};
+        for (int k = 0; k < kWidths[4]; k += kLanes) {
+          const Floats even = load(weights + k), odd = load(weights + kWidths[4] + k);
+          UNROLL for (int r = 0; r < size.value; ++r) {
+            const Floats h = load(tile_.h0[first + r] + k);
+            sums[r][0] += h * even;
+            sums[r][1] += h * odd;
+          }
+        }
+        UNROLL for (int r = 0; r < size.value; ++r) {
+          out_[s][first + r] = sum_lanes(sums[r][0]) + p_.out_bias[s];
+          out_[s + 1][first + r] = sum_lanes(sums[r][1]) + p_.out_bias[s + 1];
+        }
+      }
+    });
+  }
+
+  // Turns net into softmax(z), in place.
+  void posterior(float evidence) {
+    for_attributes([&](int first, int last, float spread, float) {
+      for (int r = 0; r < rows_; r += kLanes) {
+        Floats top = splat(-__builtin_inff()), sum{};
+        for (int s = first; s < last; ++s) {
+          const Floats net = load(out_[s] + r);
+          // net * 0 is NaN where net overflowed, which the softmax would take for certainty.
+          const Floats z = load(log_prior_[s] + r) + evidence * spread * load(y_[s] + r) + net;
+          store(out_[s] + r, z + net * 0.0f);
+          top = at_least(z, top);
+        }
+        for (int s = first; s < last; ++s) {
+          const Floats weight = exp_negative(load(out_[s] + r) - top);
+          store(out_[s] + r, weight);
+          sum += weight;
+        }
+        const Floats factor = 1.0f / sum;
+        for (int s = first; s < last; ++s) store(out_[s] + r, load(out_[s] + r) * factor);
+      }
+    });
+  }
+
+  void step(const Evaluation e) {
+    for_attributes([&](int first, int last, float spread, float uniform) {
+      for (int s = first; s < last; ++s) {
+        for (int r = 0; r < rows_; r += kLanes) {
+          Floats out = load(out_[s] + r);
+          if (p_.anchored) out = (out - uniform) * spread;
+          const Floats x = load(x_[s] + r), slope = e.u * load(y_[s] + r) + e.v * out;
+          store(y_[s] + r, x + e.to_y * slope);
+          store(x_[s] + r, x + e.to_x * slope);
+        }
+      }
+    });
+  }
+
+  void write(State from, float* to) {
+    for (int r = 0; r < rows_; ++r) {
+      float* row = to + (std::int64_t(image_[r]) * job_.n + draw_[r]) * p_.state;
+      for (int s = 0; s < p_.state; ++s) row[s] = from[s][r];
+    }
+  }
+
+  const Program& p_;
+  const Job& job_;
+  const int rows_;
+  Tile& tile_;
+  State x_, y_, log_prior_, out_;
+  const float *scale_ = nullptr, *shift_ = nullptr;
+  int image_[kTileRows], draw_[kTileRows];
+};
+
+void solve(const Program& p, const Job& job, std::int64_t first, int rows, Tile& tile, float* states) {
+  Solver solver(p, job, first, rows, tile, states);
+  p.half ? solver.run<Fixed16>() : solver.run<Float32>();
+}
+
+}  // namespace
+
+#define QUOTE(text) #text
+#define NAME(isa) QUOTE(isa)
+extern const Kernels ISA = {NAME(ISA), kPanel, read_image, condition, solve};
+
+}  // namespace fastflow

@@ -1,0 +1,105 @@
+// The contract between the portable driver and the kernels, which are built once per instruction
+// set. It holds plain data only: an inline function shared by those builds could be linked in its
+// AVX-512 form and then run on a processor without it.
+#pragma once
+
+#include <cstdint>
+
+namespace fastflow {
+
+constexpr int kWidths[5] = {512, 256, 128, 256, 512};
+constexpr int kOffsets[5] = {0, 512, 768, 896, 1152};  // of each block in the scales and the gates
+constexpr int kUnits = 1664;
+constexpr int kGates = 1152;
+constexpr float kNormEps = 1e-5f;
+
+// Rows that share each load of weights. Six rows of four vectors fill AVX-512's and NEON's
+// registers, and six of two fill AVX2's.
+constexpr int kGroupRows = 6;
+// Rows that one thread takes through the whole solver. More would push the weights out of L2.
+constexpr int kTileRows = 64;
+constexpr int kTileGroups = (kTileRows + kGroupRows - 1) / kGroupRows;
+// Rows are padded by a cache line, or those of a group would all compete for one set of L1.
+constexpr int kPad = 16;
+
+// Both sides of a 16-bit product are scaled to this length. By Cauchy-Schwarz no entry can then
+// leave an int16, and no sum an int32, whatever the weights and features are.
+constexpr float kFixedNorm = 32760.0f;
+
+// What one lane multiplies: a float, or the int16 values of inputs k and k + words.
+using Word = std::uint32_t;
+
+struct Matrix {
+  const Word* data;    // [outputs / panel][words][panel]
+  const float* steps;  // [outputs], the value of one int16 step; only for 16 bits
+  int words;
+  int outputs;
+};
+
+struct Evaluation {
+  float input_scale, evidence, u, v, to_y, to_x;
+};
+
+// fastflow/program.py, packed.
+struct Program {
+  bool half;
+  bool anchored;
+  int features;
+  int state;
+  int attributes;
+  int evaluations;
+  float noise_weight, prior_weight;
+  const int* sizes;
+  const float* inverse_temperature;
+  Matrix gate, from_state, from_prior, hidden[4];
+  const float* gate_bias;
+  const float* out_weight;  // [state rounded up to even][512]
+  const float* out_bias;
+  const float* scale;
+  const float* shift;
+  const Evaluation* table;
+};
+
+// A block of images on its way through the three stages.
+struct Job {
+  const float* features;  // [images][features]
+  const float* logits;    // [images][state]
+  const float* noise;     // [n][state], for each image if noise_stride is not 0
+  std::int64_t noise_stride;
+  const int* order;  // [n], the draws in the order to solve them
+  int n;
+
+  Word* normalised;   // [images][gate.words + kPad]
+  float* steps;       // [images]
+  float* log_prior;   // [images][state]
+  float* prior;       // [images][state]
+  float* gates;       // [images][kGates]
+  float* from_prior;  // [images][512]
+
+  float* draws;      // [images][n][state]
+  float* posterior;  // [images][n][state], at the first evaluation; only if anchored
+};
+
+// One thread's working memory.
+struct alignas(64) Tile {
+  float h0[kTileRows][512 + kPad];  // and then h4 + h0
+  float h1[kTileRows][256 + kPad];  // and then h3
+  float h2[kTileRows][128 + kPad];
+  Word words[kTileRows][512 + kPad];
+  int active[kTileGroups][512 + kPad];
+  int active_count[kTileGroups];
+  float steps[kTileRows];
+};
+
+struct Kernels {
+  const char* name;
+  int panel;  // outputs per panel of a Matrix
+  // `scratch` holds gate.words * 2 floats.
+  void (*read_image)(const Program&, const Job&, int image, float* scratch);
+  // The panels of the gates are followed by those of from_prior.
+  void (*condition)(const Program&, const Job&, int first_image, int images, int panel);
+  // `states` holds 4 * (state + 1) * kTileRows floats.
+  void (*solve)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
+};
+
+}  // namespace fastflow

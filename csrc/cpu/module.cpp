@@ -1,0 +1,129 @@
+// The Python boundary. It takes NumPy arrays, never torch, and checks their type, stride and shape.
+
+#include <omp.h>
+#include <pthread.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cmath>
+#include <numeric>
+#include <string>
+
+#include "sampler.h"
+
+namespace py = pybind11;
+using namespace fastflow;
+
+namespace {
+
+using Array = py::array_t<float, py::array::c_style>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw py::value_error(message);
+}
+
+const float* checked(py::handle given, const char* name, std::initializer_list<py::ssize_t> shape) {
+  if (!Array::check_(given)) {
+    throw py::type_error(std::string(name) + " must be a contiguous float32 array");
+  }
+  const auto array = py::reinterpret_borrow<py::array>(given);
+  if (!std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim())) {
+    throw py::value_error(std::string(name) + " has the wrong shape");
+  }
+  require(std::uintptr_t(array.data()) % alignof(float) == 0, "an array is not aligned");
+  return static_cast<const float*>(array.data());
+}
+
+std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
+                              const std::vector<int>& sizes, std::array<float, 2> start,
+                              const py::dict& arrays, const std::array<py::array, 4>& hidden) {
+  const auto builds = supported_kernels();
+  const auto build =
+      std::find_if(builds.begin(), builds.end(), [&](auto* k) { return k->name == isa; });
+  require(build != builds.end(), "this processor cannot run that instruction set");
+  const std::int64_t state = std::accumulate(sizes.begin(), sizes.end(), std::int64_t(0));
+  require(state > 0 && state < 1 << 20 && *std::min_element(sizes.begin(), sizes.end()) >= 2,
+          "each attribute needs at least two classes, and the state under 2**20");
+  const py::ssize_t features = arrays["gate_weight"].cast<py::array>().shape(1);
+  const py::ssize_t evaluations = arrays["table"].cast<py::array>().shape(0);
+  require(features > 0 && features < 1 << 22 && evaluations > 0 && evaluations < INT_MAX,
+          "a program needs 1 to 2**22 features and at least one evaluation");
+
+  Program p = {};
+  p.half = half;
+  p.anchored = anchored;
+  p.features = int(features);
+  p.state = int(state);
+  p.attributes = int(sizes.size());
+  p.evaluations = int(evaluations);
+  p.noise_weight = start[0];
+  p.prior_weight = start[1];
+  p.sizes = sizes.data();
+
+  const auto get = [&](const char* name, std::initializer_list<py::ssize_t> shape) {
+    return checked(arrays[name], name, shape);
+  };
+  Arrays a = {};
+  a.inverse_temperature = get("inverse_temperature", {state});
+  a.gate_weight = get("gate_weight", {kGates, features});
+  a.gate_bias = get("gate_bias", {kGates});
+  a.state_weight = get("state_weight", {kWidths[0], state});
+  a.prior_weight = get("prior_weight", {kWidths[0], state});
+  for (int i = 0; i < 4; ++i) {
+    a.hidden_weights[i] = checked(hidden[i], "a hidden weight", {kWidths[i + 1], kWidths[i]});
+  }
+  a.out_weight = get("out_weight", {state, kWidths[4]});
+  a.out_bias = get("out_bias", {state});
+  a.scale = get("scale", {evaluations, kUnits});
+  a.shift = get("shift", {evaluations, kUnits});
+  a.table = get("table", {evaluations, 6});
+  return std::make_unique<Sampler>(**build, p, a);
+}
+
+py::tuple run(const Sampler& sampler, const py::array& features, const py::array& logits,
+              const py::array& noise, int threads) {
+  const Program& p = sampler.program();
+  require(features.ndim() == 2 && noise.ndim() >= 2, "features and noise need at least two axes");
+  const py::ssize_t images = features.shape(0), n = noise.shape(noise.ndim() - 2);
+  require(n > 0 && n < INT_MAX && threads > 0, "there must be at least one draw and one thread");
+  Call call = {};
+  call.features = checked(features, "features", {images, p.features});
+  call.logits = checked(logits, "logits", {images, p.state});
+  call.shared_noise = noise.ndim() == 2;
+  call.noise = call.shared_noise ? checked(noise, "noise", {n, p.state})
+                                 : checked(noise, "noise", {images, n, p.state});
+  Array draws({images, n, py::ssize_t(p.state)}), mean({images, py::ssize_t(p.state)});
+  call.images = images;
+  call.n = int(n);
+  call.threads = threads;
+  call.draws = draws.mutable_data();
+  call.mean = mean.mutable_data();
+  {
+    py::gil_scoped_release unlocked;
+    sampler.run(call);
+  }
+  const auto finite = [](float value) { return std::isfinite(value); };
+  return py::make_tuple(draws, mean, std::all_of(call.mean, call.mean + mean.size(), finite));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  // A forked child has none of its parent's threads, but GNU OpenMP would wait for them forever.
+  // Parking them before the fork makes both sides start new ones when they next need any.
+  module.def("survive_forks", [] {
+    static const int registered =
+        pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+    require(registered == 0, "cannot register a fork handler");
+  });
+  py::class_<Sampler>(module, "Sampler").def(py::init(&make)).def("run", &run);
+}

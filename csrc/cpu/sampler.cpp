@@ -1,0 +1,207 @@
+#include "sampler.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+namespace fastflow {
+
+#if defined(__x86_64__)
+extern const Kernels avx512vnni, avx512, avx2;
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> found;
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512vnni);
+    found.push_back(&avx512);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
+  return found;
+}
+#else
+extern const Kernels neon;
+
+std::vector<const Kernels*> supported_kernels() { return {&neon}; }
+#endif
+
+namespace {
+
+// Images whose gates are held at once: about 2 MB, which is still in cache when they are used.
+constexpr int kBlockImages = 256;
+// Images that share one pass over a panel of the gates' weights.
+constexpr int kConditionImages = 66;
+
+template <class T>
+constexpr T divide_up(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+// Draws that start in the same direction switch off nearly the same units, and a unit that is off
+// in a whole group is skipped. The order changes no result.
+void order_by_angle(const float* noise, int n, int state, int* order) {
+  thread_local std::vector<std::pair<float, int>> keys;
+  keys.resize(n);
+  for (int i = 0; i < n; ++i) {
+    const float x = noise[std::int64_t(i) * state], y = noise[std::int64_t(i) * state + 1];
+    const float turn = std::copysign(1 - x / (std::abs(x) + std::abs(y)), y);
+    keys[i] = {std::isnan(turn) ? 0 : turn, i};
+  }
+  std::sort(keys.begin(), keys.end());
+  for (int i = 0; i < n; ++i) order[i] = keys[i].second;
+}
+
+// The mean of one image's `values`. It is NaN if any of its draws is not finite.
+void average(const float* values, const float* draws, int n, int state, double* sums, float* mean) {
+  std::fill_n(sums, state, 0.0);
+  for (std::int64_t row = 0; row < std::int64_t(n) * state; row += state) {
+    for (int s = 0; s < state; ++s) sums[s] += values[row + s] + draws[row + s] * 0.0f;
+  }
+  for (int s = 0; s < state; ++s) mean[s] = float(sums[s] / n);
+}
+
+}  // namespace
+
+template <class T>
+const T* Sampler::keep(const T* values, std::size_t count, std::size_t zeros) {
+  T* copy = storage_.emplace_back().reserve<T>(count + zeros);
+  std::fill_n(std::copy_n(values, count, copy), zeros, T{});
+  return copy;
+}
+
+Matrix Sampler::pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to) {
+  const int panel = kernels_.panel;
+  std::vector<float> steps(outputs);
+  for (int j = 0; j < outputs; ++j) {
+    const float* row = weight + std::int64_t(j) * inputs;
+    const auto at = [&](int k) { return k < inputs ? row[k] : 0.0f; };
+    double squares = 1e-60;
+    for (int k = 0; k < inputs; ++k) squares += double(row[k]) * row[k];
+    const double step = std::sqrt(squares) / kFixedNorm;
+    steps[j] = float(step);
+    const auto fixed = [&](int k) { return Word(std::uint16_t(std::lrint(at(k) / step))); };
+    Word* column = to + std::int64_t(j / panel) * words * panel + j % panel;
+    for (int k = 0; k < words; ++k, column += panel) {
+      const float value = at(k);
+      std::memcpy(column, &value, sizeof value);
+      if (half) *column = fixed(k) | fixed(k + words) << 16;
+    }
+  }
+  return {to, keep(steps.data(), outputs), words, outputs};
+}
+
+Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arrays)
+    : kernels_(kernels), program_(shape) {
+  Program& p = program_;
+  const std::size_t state = p.state, evaluations = p.evaluations;
+  p.sizes = keep(shape.sizes, p.attributes);
+  p.inverse_temperature = keep(arrays.inverse_temperature, state);
+  p.gate_bias = keep(arrays.gate_bias, kGates);
+  p.out_weight = keep(arrays.out_weight, state * kWidths[4], kWidths[4]);
+  p.out_bias = keep(arrays.out_bias, state, 1);
+  p.scale = keep(arrays.scale, evaluations * kUnits);
+  p.shift = keep(arrays.shift, evaluations * kUnits);
+  p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), evaluations);
+
+  // The matrices lie end to end in the order of their use, so that fetching ahead crosses from one
+  // into the next. The gates' are last: they are large enough for the fetches past block 4.
+  const int per_word = p.half ? 2 : 1;
+  const int gate_words = divide_up(p.features, per_word * kPad) * kPad;
+  std::size_t total = std::size_t(gate_words) * kGates + 2 * state * kWidths[0] + 512 * 128;
+  for (int i = 0; i < 4; ++i) total += kWidths[i] / per_word * kWidths[i + 1];
+  Word* next = storage_.emplace_back().reserve<Word>(total);
+  const auto add = [&](const float* weight, int outputs, int inputs, int words, bool half) {
+    const Matrix matrix = pack(weight, outputs, inputs, words, half, next);
+    next += std::size_t(words) * outputs;
+    return matrix;
+  };
+  p.from_prior = add(arrays.prior_weight, kWidths[0], p.state, p.state, false);
+  p.from_state = add(arrays.state_weight, kWidths[0], p.state, p.state, false);
+  for (int i = 0; i < 4; ++i) {
+    p.hidden[i] =
+        add(arrays.hidden_weights[i], kWidths[i + 1], kWidths[i], kWidths[i] / per_word, p.half);
+  }
+  p.gate = add(arrays.gate_weight, kGates, p.features, gate_words, p.half);
+}
+
+void Sampler::run(const Call& call) const {
+  const Program& p = program_;
+  const std::size_t block = std::min<std::int64_t>(call.images, kBlockImages);
+  const std::size_t values = std::size_t(call.n) * p.state;
+  thread_local Buffer buffers[8];
+  Job job = {};
+  job.n = call.n;
+  job.noise_stride = call.shared_noise ? 0 : values;
+  job.normalised = buffers[0].reserve<Word>(block * (p.gate.words + kPad));
+  job.steps = buffers[1].reserve<float>(block);
+  job.log_prior = buffers[2].reserve<float>(block * p.state);
+  job.prior = buffers[3].reserve<float>(block * p.state);
+  job.gates = buffers[4].reserve<float>(block * kGates);
+  job.from_prior = buffers[5].reserve<float>(block * kWidths[0]);
+  job.posterior = buffers[6].reserve<float>(p.anchored ? block * values : 0);
+  int* order = buffers[7].reserve<int>(call.n);
+  job.order = order;
+  if (call.shared_noise) {
+    order_by_angle(call.noise, call.n, p.state, order);
+  } else {
+    std::iota(order, order + call.n, 0);
+  }
+  for (std::int64_t first = 0; first < call.images; first += kBlockImages) {
+    job.features = call.features + first * p.features;
+    job.logits = call.logits + first * p.state;
+    job.noise = call.noise + first * job.noise_stride;
+    job.draws = call.draws + first * values;
+    const int images = int(std::min<std::int64_t>(call.images - first, kBlockImages));
+    run_block(job, images, call.threads, call.mean + first * p.state);
+  }
+}
+
+// The threads are OpenMP's, and so the same ones that torch has just used for the classifier.
+void Sampler::run_block(const Job& job, int images, int threads, float* mean) const {
+  const Program& p = program_;
+  const int panels = (kGates + kWidths[0]) / kernels_.panel;
+  const int image_runs = divide_up(images, kConditionImages);
+  // Equal tiles, as many as keep every thread busy to the end, but none below one group.
+  const std::int64_t rows = std::int64_t(images) * job.n;
+  const std::int64_t rounds = divide_up<std::int64_t>(rows, std::int64_t(threads) * kTileRows);
+  const std::int64_t tiles = std::min(rounds * threads, divide_up<std::int64_t>(rows, kGroupRows));
+
+  // Each thread's memory is taken here: an exception cannot leave a parallel region.
+  const std::size_t floats = std::max(2 * p.gate.words, 4 * (p.state + 1) * kTileRows);
+  thread_local std::vector<Buffer> buffers;
+  buffers.resize(std::max<std::size_t>(buffers.size(), threads));
+  std::vector<Tile*> memory(threads);
+  for (int i = 0; i < threads; ++i) {
+    std::byte* bytes = buffers[i].reserve<std::byte>(sizeof(Tile) + floats * sizeof(float));
+    memory[i] = reinterpret_cast<Tile*>(bytes);
+  }
+
+#pragma omp parallel num_threads(threads)
+  {
+    Tile& tile = *memory[omp_get_thread_num()];
+    float* scratch = reinterpret_cast<float*>(&tile + 1);
+#pragma omp for schedule(static)
+    for (int image = 0; image < images; ++image) kernels_.read_image(p, job, image, scratch);
+#pragma omp for schedule(static, 1)
+    for (int task = 0; task < image_runs * panels; ++task) {
+      const int first = task / panels * kConditionImages;
+      kernels_.condition(p, job, first, std::min(kConditionImages, images - first), task % panels);
+    }
+#pragma omp for schedule(dynamic)
+    for (std::int64_t i = 0; i < tiles; ++i) {
+      const std::int64_t first = rows * i / tiles, last = rows * (i + 1) / tiles;
+      kernels_.solve(p, job, first, int(last - first), tile, scratch);
+    }
+#pragma omp for schedule(static) nowait
+    for (int image = 0; image < images; ++image) {
+      const std::int64_t first = std::int64_t(image) * job.n * p.state;
+      average((p.anchored ? job.posterior : job.draws) + first, job.draws + first, job.n, p.state,
+              reinterpret_cast<double*>(scratch), mean + image * p.state);
+    }
+  }
+}
+
+}  // namespace fastflow

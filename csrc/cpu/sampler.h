@@ -1,0 +1,72 @@
+// Packs a program for one instruction set, and spreads each call over threads.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "kernel.h"
+
+namespace fastflow {
+
+// The builds that this processor can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+// Memory on cache-line boundaries that only grows. Growing does not keep its contents.
+class Buffer {
+ public:
+  template <class T>
+  T* reserve(std::size_t count) {
+    const std::size_t lines = count * sizeof(T) / sizeof(Line) + 1;
+    if (lines > lines_) {
+      data_.reset(new Line[lines]);
+      lines_ = lines;
+    }
+    return reinterpret_cast<T*>(data_.get());
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::unique_ptr<Line[]> data_;
+  std::size_t lines_ = 0;
+};
+
+// Row-major float32 arrays in the shapes of fastflow/program.py. They are copied.
+struct Arrays {
+  const float *inverse_temperature, *gate_weight, *gate_bias, *state_weight, *prior_weight;
+  const float* hidden_weights[4];
+  const float *out_weight, *out_bias, *scale, *shift, *table;
+};
+
+struct Call {
+  const float *features, *logits, *noise;
+  std::int64_t images;
+  int n;
+  bool shared_noise;
+  int threads;
+  float *draws, *mean;
+};
+
+class Sampler {
+ public:
+  // `shape` has its numbers and `sizes` set.
+  Sampler(const Kernels& kernels, const Program& shape, const Arrays& arrays);
+
+  const Program& program() const { return program_; }
+  void run(const Call& call) const;
+
+ private:
+  template <class T>
+  const T* keep(const T* values, std::size_t count, std::size_t zeros = 0);
+  Matrix pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to);
+  void run_block(const Job& job, int images, int threads, float* mean) const;
+
+  const Kernels& kernels_;
+  Program program_;
+  std::vector<Buffer> storage_;
+};
+
+}  // namespace fastflow

@@ -1,0 +1,129 @@
+// Vectors of the width that this file is compiled for. Arithmetic is the compiler's own; only the
+// few operations that it has no syntax for name an instruction set.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "the kernels need AVX2, AVX-512 or NEON"
+#endif
+
+#include "kernel.h"
+
+#define INLINE __attribute__((always_inline)) inline
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+namespace fastflow {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kPanelVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kPanelVectors = 2;
+#else
+constexpr int kLanes = 4, kPanelVectors = 4;
+#endif
+constexpr int kPanel = kLanes * kPanelVectors;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = Word __attribute__((vector_size(4 * kLanes)));
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+// at_least(x, floor) keeps a NaN in x, so that an overflow cannot turn into an answer.
+// add_pair_products(sum, a, b) adds the products of both int16 halves of each lane.
+// append_nonzero(list, bits, first) appends first + i for each lane i that is not 0, and may
+// write a whole vector.
+#if defined(__AVX512F__)
+
+INLINE Floats at_least(Floats x, Floats floor) { return _mm512_maskz_max_ps(-1, floor, x); }
+INLINE Ints round_to_int(Floats x) { return Ints(_mm512_maskz_cvtps_epi32(-1, x)); }
+
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  // GCC copies the sum to another register and back around the intrinsic.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
+}
+
+INLINE int* append_nonzero(int* list, Words bits, int first) {
+  const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __mmask16 mask = _mm512_test_epi32_mask(__m512i(bits), __m512i(bits));
+  store(list, _mm512_maskz_compress_epi32(mask, __m512i(lanes + first)));
+  return list + __builtin_popcount(mask);
+}
+
+#else
+
+#if defined(__AVX2__)
+INLINE Floats at_least(Floats x, Floats floor) { return _mm256_max_ps(floor, x); }
+INLINE Ints round_to_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+#else
+INLINE Floats at_least(Floats x, Floats floor) { return vmaxq_f32(x, floor); }
+INLINE Ints round_to_int(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+#endif
+
+INLINE int* append_nonzero(int* list, Words bits, int first) {
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    *list = first + i;
+    list += bits[i] != 0;
+  }
+  return list;
+}
+
+#endif
+
+INLINE Floats relu(Floats x) { return at_least(x, Floats{}); }
+
+INLINE float sum_lanes(Floats x) {
+  using Four = float __attribute__((vector_size(16)));
+  union {
+    Floats whole;
+    Four quarters[kLanes / 4];
+  } view = {x};
+  Four sum = view.quarters[0];
+  UNROLL for (int i = 1; i < kLanes / 4; ++i) sum += view.quarters[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// e^x for x <= 0, to about one unit in the last place: 2^n times a Taylor series in x - n ln 2.
+INLINE Floats exp_negative(Floats x) {
+  const Floats floor = splat(-80.0f);  // below it the result is 0, never a slow denormal
+  const Floats clipped = at_least(x, floor);
+  const Ints n = round_to_int(clipped * 1.44269504f);
+  const Floats whole = __builtin_convertvector(n, Floats);
+  const Floats r = (clipped - whole * 0.693359375f) + whole * 2.12194440e-4f;
+  Floats series = splat(1.0f / 5040);
+  const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (const float term : terms) series = series * r + term;
+  return x < floor ? Floats{} : series * Floats((Words(n) + 127) << 23);
+}
+
+}  // namespace
+}  // namespace fastflow

@@ -1,0 +1,42 @@
+"""Label samples for any image classifier, from a small generative head on fused kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from fastflow.inputs.preprocess import Preprocess as Preprocess
+    from fastflow.model import Model as Model
+    from fastflow.result import Result as Result
+    from fastflow.sampling import sample as sample
+    from fastflow.sampling import sample_features as sample_features
+    from fastflow.storage import load as load
+    from fastflow.training.fit import fit as fit
+    from fastflow.training.fit import fit_features as fit_features
+    from fastflow.training.head import FitReport as FitReport
+
+# Names load on first use, so that `fastflow --help` does not wait for torch.
+_HOMES = {
+    "FitReport": "training.head",
+    "Model": "model",
+    "Preprocess": "inputs.preprocess",
+    "Result": "result",
+    "fit": "training.fit",
+    "fit_features": "training.fit",
+    "load": "storage",
+    "sample": "sampling",
+    "sample_features": "sampling",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastflow' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"fastflow.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

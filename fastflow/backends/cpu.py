@@ -1,0 +1,60 @@
+"""Backend `cpu`: the C++ sampler in csrc/cpu."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.backends.base import Backend, Output
+from fastflow.program import Program
+
+try:
+    from fastflow import _cpu
+except ImportError as error:
+    UNAVAILABLE: str | None = (
+        f"its extension did not load ({error}): reinstall fastflow on Linux with a C++17 compiler "
+        "that has OpenMP"
+    )
+else:
+    UNAVAILABLE = None if _cpu.instruction_sets() else "this processor has no AVX2, AVX-512 or NEON"
+
+
+def survive_forks() -> None:
+    """Let a forked child of this process use threads, both torch's and the sampler's."""
+    if UNAVAILABLE is None:
+        _cpu.survive_forks()
+
+
+class Cpu(Backend):
+    name = "cpu"
+    precisions = ("half", "float32")
+
+    @classmethod
+    def missing(cls, device: torch.device) -> str | None:
+        return UNAVAILABLE if device.type == "cpu" else f"the model is on {device}"
+
+    @classmethod
+    def describe(cls, device: torch.device) -> str:
+        return f"C++ with {_cpu.instruction_sets()[0]}, {torch.get_num_threads()} threads"
+
+    def __init__(
+        self, program: Program, device: torch.device, precision: str, isa: str | None = None
+    ) -> None:
+        self.sampler = _cpu.Sampler(
+            isa or _cpu.instruction_sets()[0],
+            precision == "half",
+            program.anchored,
+            program.space.sizes,
+            program.start,
+            {name: _array(tensor) for name, tensor in program.tensors().items()},
+            [_array(weight) for weight in program.hidden_weights],
+        )
+
+    def run(self, features: Tensor, logits: Tensor, noise: Tensor) -> Output:
+        draws, mean, finite = self.sampler.run(
+            features.numpy(), logits.numpy(), noise.numpy(), torch.get_num_threads()
+        )
+        return torch.from_numpy(draws), torch.from_numpy(mean), not finite
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.float().contiguous().numpy()

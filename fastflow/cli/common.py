@@ -1,0 +1,32 @@
+"""What several commands share."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fastflow.metrics import aurc
+from fastflow.model import Model
+from fastflow.sampling import sample_features
+from fastflow.training.head import Encoded
+
+
+def pick_device(name: str | None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"--device {name}: torch finds no such GPU")
+    return device
+
+
+def print_comparison(model: Model, data: Encoded, title: str) -> None:
+    """The head's scores beside those of the classifier's own softmax."""
+    features, logits = data.features[0], data.logits[0]
+    head = sample_features(model, features, logits, keep_draws=False).probs.cpu()
+    rows: Mapping[str, Tensor] = {"classifier": model.space.softmax(logits.double()), "head": head}
+    for i, attribute in enumerate(model.attributes):
+        known = data.labels[:, i] >= 0
+        print(f"{f'{attribute}, on {int(known.sum())} {title}':<40}{'accuracy':>9}{'AURC':>8}")
+        for name, probs in rows.items():
+            confidence, guess = probs.split(model.space.sizes, dim=1)[i][known].max(dim=1)
+            correct = guess == data.labels[known, i]
+            print(f"  {name:<38}{correct.float().mean():>9.1%}{aurc(confidence, correct):>8.2%}")

@@ -1,0 +1,25 @@
+"""Writes files whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A draft beside `path`, which takes its place only if the block ends without an error."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def refuse_existing(path: Path, what: str) -> None:
+    if path.exists():
+        raise FileExistsError(f"{what} exists: pass overwrite=True (--overwrite) to replace it")

@@ -1,0 +1,1 @@
+"""Everything that users hand in: images, tables and labelled data sets."""

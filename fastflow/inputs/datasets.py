@@ -1,0 +1,169 @@
+"""Labelled images, from a table, a folder of class folders, or a torch Dataset or DataLoader."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fastflow.classes import listed, match_labels
+from fastflow.inputs.images import is_clutter, list_images, slices
+from fastflow.inputs.tables import read_table
+
+Attributes = Mapping[str, Sequence[str]]
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LabelledFiles:
+    """Image files with some columns of text."""
+
+    paths: list[Path]
+    columns: dict[str, list[str]]
+
+    def select(self, rows: Sequence[int]) -> "LabelledFiles":
+        columns = {name: [cells[i] for i in rows] for name, cells in self.columns.items()}
+        return LabelledFiles([self.paths[i] for i in rows], columns)
+
+    def labels(self, attributes: Attributes, names: Sequence[str]) -> Tensor:
+        """[images, attributes] indices, from one column per attribute."""
+        pairs = zip(names, attributes.values(), strict=True)
+        labels = torch.tensor([match_labels(self.columns[name], known) for name, known in pairs]).T
+        if unlabelled := (labels < 0).all(dim=1).nonzero().flatten().tolist():
+            raise ValueError(f"no label for {listed([self.paths[i] for i in unlabelled], 3)}")
+        return labels
+
+
+def read_files(
+    data: Any, columns: Sequence[str], file: str | None = None, root: Location | None = None
+) -> LabelledFiles:
+    """The files and `columns` of a label table. In a folder, the subfolders are the one column."""
+    if isinstance(data, str | os.PathLike) and Path(data).is_dir():
+        if len(columns) > 1:
+            raise ValueError(f"the folder {data} gives one label: {listed(columns)} need a table")
+        folders = [p for p in sorted(Path(data).iterdir()) if p.is_dir() and not is_clutter(p.name)]
+        pairs = [(path, folder.name) for folder in folders for path in list_images(folder)]
+        if not pairs:
+            raise ValueError(f"{data} needs one subfolder of images per class")
+        return LabelledFiles([path for path, _ in pairs], {columns[0]: [name for _, name in pairs]})
+    table = read_table(data, [*columns, *filter(None, [file])])
+    files = LabelledFiles(table.paths(file, root), {name: table.column(name) for name in columns})
+    if missing := [path for path in files.paths if not path.is_file()]:
+        raise FileNotFoundError(
+            f"{table.source} lists {len(missing)} files that do not exist: {listed(missing, 3)}. "
+            "Paths start at the table's folder, or at root= (--root)"
+        )
+    return files
+
+
+def label_columns(label: str | Sequence[str] | None, attributes: Attributes) -> list[str]:
+    """The column of each attribute, in the model's order."""
+    names = [label] if isinstance(label, str) else list(attributes if label is None else label)
+    if len(names) != len(attributes):
+        raise ValueError(f"label= needs one column for each of {listed(list(attributes))}")
+    return list(attributes) if set(names) == set(attributes) else names
+
+
+def index_labels(labels: Any, attributes: Attributes) -> Tensor:
+    """Class indices or names, one column per attribute, as [images, attributes] indices."""
+    array = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    if array.ndim == 1:
+        array = array[:, None]
+    if array.ndim != 2 or array.shape[1] != len(attributes):
+        raise ValueError(
+            f"the labels have shape {list(array.shape)}: each image needs {len(attributes)} class "
+            "index or name, not a one-hot row"
+        )
+    columns = []
+    for column, classes in zip(array.T, attributes.values(), strict=True):
+        if column.dtype.kind in "OU":
+            column = np.array(match_labels([str(cell).strip() for cell in column], classes))
+        lowest = -1 if len(attributes) > 1 else 0
+        if (wrong := ~np.isin(column, np.arange(lowest, len(classes)))).any():
+            raise ValueError(
+                f"the label {column[wrong][0]} is not a class index from 0 to {len(classes) - 1}: "
+                "numbers count as indices, and text as class names"
+            )
+        columns.append(column.astype(np.int64))
+    return torch.from_numpy(np.stack(columns, axis=1))
+
+
+class LabelledImages:
+    """Any labelled data, as batches of (images, [images, attributes] class indices)."""
+
+    def __init__(
+        self,
+        data: Any,
+        attributes: Attributes,
+        label: str | Sequence[str] | None = None,
+        file: str | None = None,
+        root: Location | None = None,
+    ) -> None:
+        self.attributes = attributes
+        if isinstance(data, LabelledFiles | str | os.PathLike) or hasattr(data, "columns"):
+            names = label_columns(label, attributes)
+            files = data if isinstance(data, LabelledFiles) else read_files(data, names, file, root)
+            data = list(zip(files.paths, files.labels(attributes, names), strict=True))
+        elif not isinstance(data, Dataset | DataLoader | Sequence):
+            raise TypeError(
+                "labelled images must be a table, a folder of class folders, a Dataset or a "
+                f"DataLoader, not {type(data).__name__}"
+            )
+        self.source = data
+        self._renumber = _renumbering(data, attributes)
+
+    @property
+    def count(self) -> int | None:
+        """The number of images, if the data can tell."""
+        rows = self.source.dataset if isinstance(self.source, DataLoader) else self.source
+        return len(rows) if isinstance(rows, Sized) else None
+
+    def batches(self, size: int) -> Iterator[tuple[Any, Tensor]]:
+        if isinstance(self.source, DataLoader):
+            for batch in self.source:
+                images, labels = _pair(batch)
+                labels = self.indices(labels)
+                for part in slices(len(labels), size):
+                    yield images[part], labels[part]
+        else:
+            yield from DataLoader(self.source, size, collate_fn=self.collate)
+
+    def collate(self, rows: Sequence[Any]) -> tuple[list[Any], Tensor]:
+        images, labels = zip(*map(_pair, rows), strict=True)
+        return list(images), self.indices([np.asarray(label) for label in labels])
+
+    def indices(self, labels: Any) -> Tensor:
+        if self._renumber is not None:
+            return self._renumber[torch.as_tensor(np.asarray(labels)).reshape(-1, 1)]
+        return index_labels(labels, self.attributes)
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise TypeError(f"a data set must give (image, label) pairs, not {type(item).__name__}")
+    return item[0], item[1]
+
+
+def _renumbering(data: Any, attributes: Attributes) -> Tensor | None:
+    """The model's index for each class of an ImageFolder, which numbers the folders it finds."""
+    while not hasattr(data, "classes") and hasattr(data, "dataset"):
+        data = data.dataset
+    if (
+        len(attributes) > 1
+        or not hasattr(data, "classes")
+        or getattr(data, "target_transform", None)
+    ):
+        return None
+    (classes,) = attributes.values()
+    names = [str(name) for name in data.classes]
+    try:
+        return torch.tensor(match_labels(names, classes))
+    except ValueError:
+        if len(names) == len(classes) and not set(names) & set(classes):
+            return None  # the same classes under other names
+        raise

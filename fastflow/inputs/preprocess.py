@@ -1,0 +1,161 @@
+"""How an image becomes the classifier's input, as plain numbers that a model can save."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+INTERPOLATIONS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
+
+
+@dataclass(frozen=True, init=False)
+class Preprocess:
+    """Resize, crop the centre, scale to [0, 1], subtract `mean` and divide by `std`.
+
+    Args:
+        size: The input's side, or its (height, width).
+        mean, std: Three values each for RGB, or one each for greyscale.
+        resize: The shorter side before the crop, or an exact (height, width), which stretches
+            the image. By default the image is scaled until it just covers `size`.
+        interpolation: One of Pillow's filters, such as "bilinear" or "bicubic".
+    """
+
+    size: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resize: int | tuple[int, int] | None
+    interpolation: str
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        mean: Sequence[float],
+        std: Sequence[float],
+        resize: int | Sequence[int] | None = None,
+        interpolation: str = "bilinear",
+    ) -> None:
+        vars(self).update(
+            size=_pair(size, "size"),
+            mean=tuple(np.ravel(mean).astype(float).tolist()),
+            std=tuple(np.ravel(std).astype(float).tolist()),
+            resize=None if resize is None else _side_or_pair(resize),
+            interpolation=interpolation,
+        )
+        if self.channels not in (1, 3) or len(self.std) != self.channels:
+            raise ValueError("mean and std need three values each (RGB) or one each (greyscale)")
+        if not (np.isfinite(self.mean + self.std).all() and min(self.std) > 0):
+            raise ValueError("mean and std must be finite, and std above zero")
+        if interpolation not in INTERPOLATIONS:
+            raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}")
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        """An image's size before the crop, rounded as torchvision rounds it."""
+        if isinstance(self.resize, tuple):
+            return self.resize
+        least = self.size if self.resize is None else (self.resize, self.resize)
+        if least[0] * width >= least[1] * height:
+            return least[0], least[0] * width // height
+        return least[1] * height // width, least[1]
+
+    def crop(self, image: Image.Image) -> Tensor:
+        """An RGB image as uint8 [channels, height, width]."""
+        if self.channels == 1:
+            image = image.convert("L")
+        height, width = self.resized(image.height, image.width)
+        image = image.resize((width, height), INTERPOLATIONS[self.interpolation])
+        # A crop larger than the image pads it, with the odd pixel after it.
+        top, left = (
+            round(spare / 2) if spare >= 0 else -(-spare // 2)
+            for spare in (height - self.size[0], width - self.size[1])
+        )
+        image = image.crop((left, top, left + self.size[1], top + self.size[0]))
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 [..., channels, height, width] as the classifier's float32 input."""
+        mean, std = torch.tensor([self.mean, self.std], device=pixels.device)[..., None, None]
+        return pixels.float().div_(255).sub_(mean).div_(std)
+
+
+def _pair(value: int | Sequence[int], name: str) -> tuple[int, int]:
+    sides = np.ravel(value)
+    if len(sides) not in (1, 2) or sides.dtype.kind not in "iu" or sides.min() < 1:
+        raise ValueError(f"{name} must be a positive integer or (height, width), not {value!r}")
+    return int(sides[0]), int(sides[-1])
+
+
+def _side_or_pair(value: int | Sequence[int]) -> int | tuple[int, int]:
+    pair = _pair(value, "resize")
+    return pair[0] if np.size(value) == 1 else pair
+
+
+def resolve_preprocess(given: object, classifier: nn.Module) -> Preprocess | None:
+    """The preprocessing that the user gave, or else the one in the classifier's own config."""
+    if given is None:
+        config = getattr(classifier, "pretrained_cfg", None)
+        return from_timm(config) if config else None
+    if isinstance(given, Preprocess):
+        return given
+    if isinstance(given, Mapping):
+        return from_timm(given) if "input_size" in given else Preprocess(**given)
+    return _from_torchvision(given)
+
+
+def from_timm(config: Mapping[str, Any], size: int | None = None) -> Preprocess:
+    """What timm's evaluation transform does for a data config, at `size` if given."""
+    sides = _pair(size or config["input_size"][1:], "size")
+    height, width = (math.floor(side / (config.get("crop_pct") or 0.875)) for side in sides)
+    mode = config.get("crop_mode") or "center"
+    if mode != "squash" and (mode != "center" or height != width):
+        raise ValueError(f"timm's {mode!r} crop to {sides} is not supported: pass preprocess=")
+    resize = (height, width) if mode == "squash" else height
+    return Preprocess(sides, config["mean"], config["std"], resize, config["interpolation"])
+
+
+def _from_torchvision(transform: Any) -> Preprocess:
+    if all(hasattr(transform, name) for name in ("crop_size", "resize_size", "mean", "std")):
+        t = transform  # weights.transforms()
+        return Preprocess(t.crop_size, t.mean, t.std, t.resize_size, t.interpolation.value)
+
+    refusal = ValueError(
+        f"a model cannot carry the preprocessing {' '.join(repr(transform).split())}: pass a "
+        "fastflow.Preprocess, a Compose of Grayscale, Resize, CenterCrop, ToTensor and Normalize, "
+        "or leave preprocess= out and give float tensors that you have preprocessed"
+    )
+    options: dict[str, Any] = {}
+    channels, scaled = 3, False
+    for step in getattr(transform, "transforms", [transform]):
+        kind = type(step).__name__
+        if (
+            kind == "Resize"
+            and "size" not in options
+            and not (step.max_size or "resize" in options)
+        ):
+            filter_name = getattr(step.interpolation, "value", step.interpolation)
+            options.update(resize=step.size, interpolation=filter_name)
+        elif kind == "CenterCrop" and "resize" in options and "size" not in options:
+            options["size"] = step.size
+        elif kind == "Grayscale" and step.num_output_channels == 1:
+            channels = 1
+        elif kind in ("ToTensor", "MaybeToTensor") or (kind == "ToDtype" and step.scale):
+            scaled = True
+        elif kind == "Normalize" and scaled and "mean" not in options:
+            options.update(mean=step.mean, std=step.std)
+        elif kind not in ("ToImage", "PILToTensor", "ToPILImage"):
+            raise refusal
+    if not scaled or "resize" not in options:
+        raise refusal
+    options.setdefault("size", options["resize"])
+    for name, default in (("mean", 0.0), ("std", 1.0)):
+        values = np.ravel(options.get(name, default)).tolist()
+        options[name] = values * channels if len(values) == 1 else values
+    return Preprocess(**options)

@@ -1,0 +1,108 @@
+"""Packed copies of a head, kept between calls for as long as its weights stay the same."""
+
+import weakref
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fastflow import backends
+from fastflow.backends.base import Backend
+from fastflow.checks import positive_integer
+from fastflow.head import Head
+from fastflow.program import fold
+from fastflow.result import Settings
+from fastflow.solvers import schedule
+
+MAX_PLANS = 8  # for each head; one takes a few megabytes
+
+_version = attrgetter("_version")
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: Backend
+    settings: Settings
+    device: torch.device
+    dtype: torch.dtype
+
+
+class _Snapshot:
+    """Tells in a few microseconds, with no device sync, whether a head's weights have changed."""
+
+    def __init__(self, head: Head) -> None:
+        self.slots = [s.values() for m in head.modules() for s in (m._parameters, m._buffers) if s]
+        self.addresses = self._addresses()
+        # Holding the storage keeps its address from being used again for other weights.
+        self.held = [t.detach() for t in chain(*self.slots) if t is not None]
+        self.counted = [t for t in self.held if not t.is_inference()]
+        # Writes through `.data` or NumPy count no version, but on a CPU the values can be read.
+        on_cpu = [t for t in self.held if t.is_cpu and t.is_contiguous()]
+        self.probes = [t.view(-1)[:16].view(torch.uint8).numpy().data for t in on_cpu]
+        self.contents = self._contents()
+        self.plans: dict[tuple[object, ...], Plan] = {}
+        _watch_optimisers()
+
+    def is_current(self) -> bool:
+        # In this order: a probe must not be read once its memory has moved.
+        return self._addresses() == self.addresses and self._contents() == self.contents
+
+    def _addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, chain(*self.slots)))  # type: ignore[arg-type]
+
+    def _contents(self) -> object:
+        return list(map(_version, self.counted)), b"".join(self.probes)
+
+
+@cache
+def _watch_optimisers() -> None:
+    """A fused optimiser writes to weights without counting a version."""
+
+    def forget(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        stepped = {id(p) for group in optimiser.param_groups for p in group["params"]}
+        for head in list(_snapshots):
+            if not stepped.isdisjoint(map(id, head.parameters())):
+                _snapshots.pop(head, None)
+
+    register_optimizer_step_post_hook(forget)
+
+
+_snapshots: "weakref.WeakKeyDictionary[Head, _Snapshot]" = weakref.WeakKeyDictionary()
+
+
+def plan(head: Head, solver: str | None, steps: int | None, backend: str, precision: str) -> Plan:
+    snapshot = _snapshots.get(head)
+    if snapshot is None or not snapshot.is_current():
+        snapshot = _snapshots[head] = _Snapshot(head)
+    key = (solver, steps, backend, precision)
+    found = snapshot.plans.get(key)
+    if found is None:
+        found = _make_plan(head, solver, steps, backend, precision)
+        # Replaced whole, as other threads may be reading it.
+        snapshot.plans = dict([*snapshot.plans.items(), (key, found)][-MAX_PLANS:])
+    return found
+
+
+def _make_plan(
+    head: Head, solver: str | None, steps: int | None, backend: str, precision: str
+) -> Plan:
+    if steps is not None:
+        steps = positive_integer("steps", steps)
+    solver = solver or head.method.default_solver
+    device = head.temperature.device
+    if (
+        precision == "auto"
+        and head.temperature.dtype == torch.float64
+        and backend in ("auto", "torch")
+    ):
+        precision = "float64"
+    chosen, precision = backends.choose(backend, precision, device, head.space.width)
+    evaluations = schedule(head.method, solver, steps, max(head.space.sizes))
+    nfe = len(evaluations.level)
+    settings = Settings(chosen.name, precision, solver, nfe, nfe > 1 or not head.method.anchored)
+    dtype = torch.float64 if precision == "float64" else torch.float32
+    return Plan(chosen(fold(head, evaluations), device, precision), settings, device, dtype)

@@ -1,0 +1,72 @@
+"""A head and a solver, folded into the plain arrays that a backend runs."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastflow.head import NORM_EPS, Head
+from fastflow.solvers import Schedule
+from fastflow.space import Space
+
+
+@dataclass(frozen=True)
+class Program:
+    """Float64 arrays on the CPU. Weights are [outputs, inputs]; S is the state's width.
+
+    `backends/reference.py` defines what they mean.
+    """
+
+    space: Space
+    anchored: bool
+    start: tuple[float, float]  # the first state's weights on the noise and on the prior's mean
+    inverse_temperature: Tensor  # [S]
+    gate_weight: Tensor  # [1152, features], on features normalised to mean 0 and variance 1
+    gate_bias: Tensor  # [1152]
+    state_weight: Tensor  # [512, S]
+    prior_weight: Tensor  # [512, S]
+    hidden_weights: tuple[Tensor, ...]  # blocks 1 to 4
+    out_weight: Tensor  # [S, 512]
+    out_bias: Tensor  # [S]
+    scale: Tensor  # [evaluations, 1664]: bias, time gate and norm of all blocks, side by side
+    shift: Tensor  # [evaluations, 1664]
+    table: Tensor  # [evaluations, 6]: input scale, evidence, u, v, to_y, to_x
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that are a single tensor."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+@torch.no_grad()
+def fold(head: Head, schedule: Schedule) -> Program:
+    head = copy.deepcopy(head).to("cpu").double().requires_grad_(False)
+    if not all(tensor.isfinite().all() for tensor in head.state_dict().values()):
+        raise ValueError("the head's weights hold NaN or infinity: train it again")
+    method, level = head.method, schedule.level
+
+    def joined(name: str) -> Tensor:
+        return torch.cat([block.state_dict()[name] for block in head.blocks])
+
+    gain = joined("norm.weight") / (joined("norm.running_var") + NORM_EPS).sqrt()
+    scale = head.gate_time(level[:, None]) * gain
+    shift = joined("linear.bias") * scale + joined("norm.bias") - joined("norm.running_mean") * gain
+    first, *hidden = (block.get_parameter("linear.weight") for block in head.blocks)
+    state_weight, prior_weight = first.chunk(2, dim=1)
+    columns = [method.input_scale(level), method.evidence(level), *method.slope(level)]
+    return Program(
+        space=head.space,
+        anchored=method.anchored,
+        start=method.start(),
+        inverse_temperature=head.space.per_column(1 / head.temperature),
+        gate_weight=head.feature_gates.weight * head.feature_norm.weight,
+        gate_bias=1 + head.feature_gates(head.feature_norm.bias),
+        state_weight=state_weight,
+        prior_weight=prior_weight,
+        hidden_weights=tuple(hidden),
+        out_weight=head.out.weight,
+        out_bias=head.out.bias,
+        scale=scale,
+        shift=shift,
+        table=torch.stack([*columns, schedule.to_y, schedule.to_x], dim=1),
+    )

@@ -1,0 +1,183 @@
+"""`sample` and `sample_features`."""
+
+from collections.abc import Iterable
+from itertools import chain
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.checks import positive_integer
+from fastflow.inputs.arrays import as_rows, check_values
+from fastflow.inputs.images import Images, as_items, as_tensor, slices
+from fastflow.model import Model
+from fastflow.noise import IndependentNoise, shared_noise
+from fastflow.plans import Plan, plan
+from fastflow.result import Result, count_votes
+
+# One call of a backend covers at most this many images and this many values of draws, which bounds
+# its memory. On a CPU it also has a bounded number of evaluations, so that Ctrl-C is heard.
+CALL_IMAGES = 4096
+CALL_VALUES = 2**23
+CPU_CALL_EVALUATIONS = 2**16
+
+
+def sample(
+    model: Model,
+    images: Images,
+    n: int = 100,
+    *,
+    solver: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    noise: str | Tensor | np.ndarray = "shared",
+    backend: str = "auto",
+    precision: str = "auto",
+    keep_draws: bool = True,
+) -> Result:
+    """Draw `n` labels for each image.
+
+    Args:
+        images: A file or folder, paths, PIL images, uint8 arrays or tensors, or a float tensor
+            that is already preprocessed.
+        solver: "single", "euler" or "heun". By default, the method's own.
+        steps: For "euler" and "heun"; 18 by default.
+        seed: For the noise.
+        noise: "shared" starts every image from one table, so that its answer does not depend on
+            its batch. "independent" is for statistics across images. Or a tensor, [n, state] or
+            [images, n, state].
+        backend: "auto", "torch", "cpu" or "triton". One asked for by name runs or raises.
+        precision: "auto", "float32", "half" or "float64", where the backend has it.
+        keep_draws: False keeps only the summaries, so memory does not grow with images × n.
+    """
+    _check_model(model)
+    items = as_items(images)
+    batches = iter(model.encode_images(items))
+    # The first batch may be what gives the head its width.
+    first = [] if "head" in model._modules else [batch for batch in [next(batches, None)] if batch]
+    planned = plan(model.measured_head(), solver, steps, backend, precision)
+    return _draw(model, planned, chain(first, batches), len(items), n, seed, noise, keep_draws)
+
+
+def sample_features(
+    model: Model,
+    features: Any,
+    logits: Any,
+    n: int = 100,
+    *,
+    solver: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    noise: str | Tensor | np.ndarray = "shared",
+    backend: str = "auto",
+    precision: str = "auto",
+    keep_draws: bool = True,
+) -> Result:
+    """`sample` for [images, width] features and [images, classes] logits from any classifier."""
+    _check_model(model)
+    head = model.measured_head()
+    planned = plan(head, solver, steps, backend, precision)
+    batch = as_rows(head, features, logits)
+    return _draw(model, planned, (batch,), batch[0].shape[0], n, seed, noise, keep_draws)
+
+
+def _draw(
+    model: Model,
+    planned: Plan,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    count: int,
+    n: int,
+    seed: int,
+    noise: str | Tensor | np.ndarray,
+    keep_draws: bool,
+) -> Result:
+    if type(n) is not int or n < 1:
+        n = positive_integer("n", n)
+    space, settings, device, dtype = model.space, planned.settings, planned.device, planned.dtype
+    source = _noise_source(noise, count, n, space.width, seed, planned)
+    limit = min(CALL_IMAGES, CALL_VALUES // (n * space.width))
+    if device.type == "cpu":
+        limit = min(limit, CPU_CALL_EVALUATIONS // (n * settings.nfe))
+
+    probs = draws = votes = None
+    done = 0
+    for batch in batches:
+        size = batch[0].shape[0]
+        parts = (
+            [batch]
+            if 0 < size <= limit
+            else [(batch[0][i], batch[1][i]) for i in slices(size, max(1, limit))]
+        )
+        for features, logits in parts:
+            rows = slice(done, done + features.shape[0])
+            if isinstance(source, IndependentNoise):
+                start = _place(source.take(rows.stop - done), planned)
+            else:
+                start = source if source.ndim == 2 else _place(source[rows], planned)
+            features, logits = _place(features, planned), _place(logits, planned)
+            drawn, mean, failed = planned.backend.run(features, logits, start)
+            if failed:
+                check_values(model.head, features, logits, done)
+                image = done + int(mean.sum(dim=1).isfinite().int().argmin())
+                raise OverflowError(f"image {image}: the head overflowed in {settings.precision}")
+            probs = _gather(
+                probs, mean if model.method.anchored else space.to_probs(mean), rows, count
+            )
+            if keep_draws:
+                draws = _gather(draws, drawn, rows, count)
+            elif settings.spread:
+                votes = _gather(votes, count_votes(space, drawn), rows, count)
+            done = rows.stop
+    if probs is None:
+        probs = votes = torch.empty(0, space.width, dtype=dtype, device=device)
+        draws = probs.new_empty(0, n, space.width) if keep_draws else None
+    return Result(model.attributes, settings, probs, draws, votes)
+
+
+def _gather(whole: Tensor | None, part: Tensor, rows: slice, count: int) -> Tensor:
+    if whole is None:
+        if rows.stop == count:
+            return part
+        whole = part.new_empty(count, *part.shape[1:])
+    whole[rows] = part
+    return whole
+
+
+def _place(tensor: Tensor, planned: Plan) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype is not planned.dtype or tensor.device != planned.device:
+        tensor = tensor.to(planned.device, planned.dtype)
+    return tensor.contiguous()
+
+
+def _noise_source(
+    noise: str | Tensor | np.ndarray, count: int, n: int, width: int, seed: int, planned: Plan
+) -> Tensor | IndependentNoise:
+    if not (type(seed) is int or isinstance(seed, Integral)) or not 0 <= seed < 2**63:
+        raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
+    if isinstance(noise, str):
+        if noise == "shared":
+            return shared_noise(n, width, int(seed), planned.device, planned.dtype)
+        if noise == "independent":
+            return IndependentNoise(n, width, int(seed))
+        raise ValueError(f'noise must be "shared", "independent" or a tensor, not {noise!r}')
+    table = as_tensor(noise)
+    if table.shape not in ((n, width), (count, n, width)):
+        raise ValueError(
+            f"the noise has shape {list(table.shape)}, but n={n} needs [{n}, {width}] or "
+            f"[{count}, {n}, {width}]"
+        )
+    if table.is_cpu and not table.isfinite().all():
+        raise ValueError("the noise holds NaN or infinity")
+    return _place(table, planned) if table.ndim == 2 else table
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"the model must be a fastflow.Model, not {type(model).__name__}: wrap a classifier "
+            "with fastflow.Model(classifier, classes=[...])"
+        )

@@ -1,0 +1,47 @@
+"""Fixed-step solvers, written as tables so that one loop per backend runs them all.
+
+A solver keeps two states, both equal to the noise at first. At each evaluation the head gives the
+slope d at the point y, and then
+
+    y ← x + to_y·d        x ← x + to_x·d
+
+After the last evaluation y holds the draw.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from fastflow.methods import Method
+
+SOLVERS = ("single", "euler", "heun")
+DEFAULT_STEPS = 18
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One entry per evaluation of the head."""
+
+    level: Tensor
+    to_y: Tensor
+    to_x: Tensor
+
+
+def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Schedule:
+    if solver not in SOLVERS:
+        raise ValueError(f"unknown solver {solver!r}: choose from {', '.join(SOLVERS)}")
+    if solver == "single":
+        if steps not in (None, 1):
+            raise ValueError(f'the single-step solver cannot take {steps} steps: use solver="heun"')
+        steps = 1
+    rows = []
+    for level, after in pairwise(method.levels(steps or DEFAULT_STEPS, classes).tolist()):
+        h = after - level
+        if solver == "heun":
+            # x takes each half of the trapezoid as its slope becomes known.
+            rows += [(level, h, h / 2), (after, h / 2, h / 2)]
+        else:
+            rows.append((level, h, h))
+    return Schedule(*torch.tensor(rows, dtype=torch.float64, device="cpu").T)

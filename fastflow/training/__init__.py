@@ -1,0 +1,1 @@
+"""Training. It depends on the model and never on a backend."""

@@ -1,0 +1,1 @@
+"""Triton kernels. They are installed as `fastflow.kernels`."""

@@ -1,0 +1,253 @@
+"""Every backend, precision and instruction set against the float64 reference and a closed form."""
+
+import copy
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastflow
+from bench.heads import random_inputs, random_model
+from fastflow import _cpu, backends
+from fastflow.backends import triton
+
+GPU = torch.cuda.is_available()
+# The worst element. A 16-bit path rounds each of five blocks to about 2**-11.
+TOLERANCE = {"float32": 2e-5, "half": 2e-3}
+
+
+@dataclass(frozen=True)
+class Route:
+    backend: str
+    precision: str
+    isa: str | None = None
+    device: str = "cpu"
+
+    def __str__(self):
+        return "-".join(filter(None, vars(self).values()))
+
+    def sample(self, model, features, logits, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            if self.isa:
+                patch.setattr(_cpu, "instruction_sets", lambda: [self.isa])
+            model = copy.deepcopy(model).to(self.device)
+            result = fastflow.sample_features(
+                model, features, logits, backend=self.backend, precision=self.precision, **options
+            )
+        assert (result.backend, result.precision) == (self.backend, self.precision)
+        assert result.probs.device.type == self.device
+        return result
+
+
+CPU_ROUTES = [Route("cpu", p, isa) for isa in _cpu.instruction_sets() for p in TOLERANCE]
+TRITON_ROUTES = [Route("triton", p, device="cuda" if GPU else "cpu") for p in TOLERANCE]
+ROUTES = [Route("torch", "float32"), *CPU_ROUTES, *TRITON_ROUTES]
+ROUTES += [Route("torch", "float32", device="cuda")] if GPU else []
+every_route = pytest.mark.parametrize("route", ROUTES, ids=str)
+cached_model = cache(random_model)
+
+
+def check(route, model, images, n, **options):
+    features, logits = random_inputs(model, images)
+    result = route.sample(model, features, logits, n=n, **options)
+    exact = fastflow.sample_features(model, features, logits, n, precision="float64", **options)
+    assert result.draws.shape == (images, n, model.space.width)
+    assert result.draws.dtype == torch.float32
+    tolerance = TOLERANCE[route.precision]
+    assert (result.probs.cpu() - exact.probs).abs().max() <= tolerance
+    # An anchored head's draws are of the prototypes' size, which grows with the classes.
+    size = max(1, exact.draws.abs().max())
+    assert (result.draws.cpu() - exact.draws).abs().max() <= 2 * tolerance * size
+
+
+@every_route
+@pytest.mark.parametrize("anchored", [True, False])
+@pytest.mark.parametrize("solver, steps", [("single", None), ("euler", 3), ("heun", 2)])
+def test_solvers(route, anchored, solver, steps):
+    check(route, cached_model((2,), 37, anchored=anchored), 2, 7, solver=solver, steps=steps)
+
+
+@every_route
+@pytest.mark.parametrize("images, n", [(1, 1), (1, 99), (1, 101), (19, 1), (5, 13)])
+def test_batch_shapes(route, images, n):
+    check(route, cached_model((3,), 37), images, n)
+
+
+@every_route
+@pytest.mark.parametrize("sizes", [(11,), (17,), (128,), (2, 9), (2,) * 13, (4, 4, 4)], ids=str)
+def test_state_widths(route, sizes):
+    check(route, cached_model(sizes, 16), 2, 5, solver="heun", steps=1)
+
+
+@every_route
+@pytest.mark.parametrize("features", [1, 31, 33, 1280])
+def test_feature_widths(route, features):
+    check(route, cached_model((2,), features), 3, 4)
+
+
+@every_route
+def test_noise_for_each_image(route):
+    check(route, cached_model((3,), 37), 3, 9, solver="euler", steps=2, noise="independent")
+
+
+@pytest.mark.parametrize("route", CPU_ROUTES, ids=str)
+def test_a_thousand_classes(route):
+    check(route, cached_model((1000,), 16), 2, 7, solver="heun", steps=2)
+
+
+@pytest.mark.parametrize("route", CPU_ROUTES, ids=str)
+def test_more_images_than_a_block(route):
+    check(route, cached_model((3,), 37), 600, 3, noise="independent")
+
+
+@given(
+    route=st.sampled_from(CPU_ROUTES),
+    sizes=st.lists(st.integers(2, 20), min_size=1, max_size=3).map(tuple),
+    features=st.integers(1, 100),
+    images=st.integers(1, 70),
+    n=st.integers(1, 70),
+    threads=st.integers(1, 5),
+)
+def test_any_shape_on_any_threads(route, sizes, features, images, n, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check(route, random_model(sizes, features), images, n)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("tile", [triton.WIDE, triton.TALL, triton.SMALL], ids=str)
+@pytest.mark.parametrize("one_image", [True, False])
+def test_every_triton_tile(monkeypatch, tile, one_image):
+    monkeypatch.setattr(triton, "pick_tile", lambda *_: (tile, one_image))
+    check(TRITON_ROUTES[1], cached_model((3,), 37), 2, tile.rows + 3, solver="euler", steps=2)
+
+
+@every_route
+def test_heun_reproduces_the_classifier_when_net_is_zero(route, monkeypatch):
+    # One large tile keeps Triton's interpreter quick.
+    if not GPU:
+        monkeypatch.setattr(triton, "pick_tile", lambda *_: (triton.Tile(1024, 256, 8, 1), True))
+    prior = torch.tensor([[0.1, 0.25, 0.65]])
+    model = fastflow.Model.from_features(4, ["a", "b", "c"])
+    result = route.sample(model, torch.randn(1, 4), prior.log(), n=1024, solver="heun")
+    assert (result.probs.cpu() - prior).abs().max() < 1e-6
+    assert (result.votes.cpu() - prior).abs().max() < 0.015
+
+
+@pytest.mark.parametrize(
+    "classes, solver, steps", [(2, "heun", 18), (2, "euler", 100), (300, "heun", 18)]
+)
+def test_closed_form_across_solvers_and_classes(classes, solver, steps):
+    prior = torch.full((1, classes), 0.2 / (classes - 1))
+    prior[0, 1] = 0.8
+    model = fastflow.Model.from_features(4, list(range(classes)))
+    options = {"n": 4096, "solver": solver, "steps": steps}
+    result = fastflow.sample_features(model, torch.randn(1, 4), prior.log(), **options)
+    assert (result.votes - prior).abs().max() < 0.015
+
+
+@every_route
+def test_a_class_that_is_ruled_out_stays_out(route):
+    logits = torch.tensor([[0.3, -torch.inf, 0.0]])
+    model = cached_model((3,), 37)
+    result = route.sample(model, torch.randn(1, 37), logits, n=8, solver="heun", steps=2)
+    assert result.probs[0, 1] == 0 and result.draws.isfinite().all()
+
+
+def assert_refused_or_nan(route, model, features, logits, error, match):
+    if route.device == "cpu":
+        with pytest.raises(error, match=match):
+            route.sample(model, features, logits, n=5)
+    else:
+        result = route.sample(model, features, logits, n=5)
+        assert result.probs[1].isnan().all() and result.labels[1] == -1
+
+
+@every_route
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("anchored", [True, False])
+@pytest.mark.parametrize("name", ["features", "logits"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_bad_row_never_gets_a_label(route, anchored, name, value):
+    model = cached_model((2,), 37, anchored=anchored)
+    inputs = dict(zip(("features", "logits"), random_inputs(model, 3), strict=True))
+    inputs[name][1, 1] = value
+    assert_refused_or_nan(route, model, *inputs.values(), ValueError, f"image 1: its {name}")
+
+
+@every_route
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_never_gets_a_label(route):
+    model = random_model((2,), 37)
+    with torch.no_grad():
+        for block in model.head.blocks:
+            block.norm.weight *= 1e12
+    assert_refused_or_nan(route, model, *random_inputs(model, 3), OverflowError, "overflowed")
+
+
+@every_route
+@pytest.mark.parametrize("factor", [1e-7, 1e7])
+def test_weights_and_features_far_from_one(route, factor):
+    model = random_model((2,), 37)
+    with torch.no_grad():
+        block = model.head.blocks[2]
+        block.linear.weight *= factor
+        block.linear.bias *= factor
+        block.norm.running_mean *= factor
+        block.norm.weight /= factor
+    features, logits = random_inputs(model, 2)
+    result = route.sample(model, features * 1e7, logits, n=5)
+    exact = fastflow.sample_features(model, features * 1e7, logits, n=5, precision="float64")
+    assert (result.probs.cpu() - exact.probs).abs().max() <= TOLERANCE[route.precision]
+
+
+@pytest.mark.parametrize("route", CPU_ROUTES, ids=str)
+def test_an_image_gets_the_same_bits_in_any_batch(route):
+    model = cached_model((2,), 37)
+    features, logits = random_inputs(model, 9)
+    together = route.sample(model, features, logits, solver="heun", steps=3)
+    alone = route.sample(model, features[4:5], logits[4:5], solver="heun", steps=3)
+    assert torch.equal(together.draws[4:5], alone.draws)
+    assert torch.equal(together.probs[4:5], alone.probs)
+
+
+def test_auto_takes_the_fastest_backend_that_fits(monkeypatch):
+    model = cached_model((2,), 37)
+    inputs = random_inputs(model, 1)
+    assert fastflow.sample_features(model, *inputs).backend == "cpu"
+    assert fastflow.sample_features(model, *inputs, precision="float64").backend == "torch"
+    monkeypatch.setattr(backends.cpu, "UNAVAILABLE", "no compiler")
+    assert fastflow.sample_features(copy.deepcopy(model), *inputs).backend == "torch"
+    with pytest.raises(ValueError, match="'cpu' cannot run: no compiler"):
+        fastflow.sample_features(copy.deepcopy(model), *inputs, backend="cpu")
+
+
+def test_auto_passes_over_a_kernel_that_has_not_run_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(triton.Triton, "missing", lambda device: None)
+    for verified, expected in ((False, "torch"), (True, "triton")):
+        monkeypatch.setattr(triton.Triton, "verified", verified)
+        assert backends.choose("auto", "float32", torch.device("cuda"), 2)[0].name == expected
+
+
+def test_a_named_backend_raises_on_a_state_too_wide():
+    model = cached_model((129,), 4)
+    with pytest.raises(ValueError, match="up to 128 classes"):
+        fastflow.sample_features(model, *random_inputs(model, 1), backend="triton")
+
+
+def test_the_extension_checks_its_arrays():
+    from fastflow.plans import plan
+
+    sampler = plan(cached_model((2,), 37).head, None, None, "cpu", "auto").backend.sampler
+    features, logits, noise = (torch.zeros(3, width).numpy() for width in (37, 2, 2))
+    with pytest.raises(ValueError, match="logits has the wrong shape"):
+        sampler.run(features, logits[:2], noise, 1)
+    with pytest.raises(TypeError, match="features must be a contiguous float32"):
+        sampler.run(features.astype(float), logits, noise, 1)
+    with pytest.raises(TypeError, match="noise must be a contiguous float32"):
+        sampler.run(features, logits, noise[::-1], 1)

@@ -1,0 +1,174 @@
+"""Training the head."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchvision.datasets import ImageFolder
+
+import fastflow
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.metrics import aurc
+from fastflow.training.ema import Average
+from fastflow.training.split import split_rows
+from tests.models import PREPROCESS, TinyNet
+
+QUICK = {"steps": 20, "batch_size": 32, "progress": False}
+
+
+def only_in_features(count):
+    """The logits are noise, and the label is which of the first three features is largest."""
+    features = torch.randn(count, 16)
+    return features, torch.randn(count, 3), features[:, :3].argmax(dim=1)
+
+
+def only_in_logits(count, sharpness=1.0):
+    logits = 2 * torch.randn(count, 3)
+    labels = torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
+    return torch.randn(count, 16), logits * sharpness, labels
+
+
+def head(**options):
+    return fastflow.Model.from_features(16, ["a", "b", "c"], **options)
+
+
+@pytest.mark.parametrize("anchored", [True, False])
+def test_the_head_learns_a_signal_that_is_only_in_the_features(anchored):
+    model = head(anchored=anchored)
+    train, val, test = map(only_in_features, (4000, 500, 500))
+    report = fastflow.fit_features(model, train, val, steps=300, lr=1e-3, progress=False)
+    assert report.improved and report.losses[report.best_step] == min(report.losses.values())
+    assert (fastflow.sample_features(model, *test[:2]).labels == test[2]).float().mean() > 0.85
+    votes = fastflow.sample_features(model, *test[:2], n=16, solver="heun").votes
+    assert (votes.argmax(dim=1) == test[2]).float().mean() > 0.8
+
+
+def test_fit_says_when_it_keeps_the_untrained_head():
+    model, val = head(), only_in_logits(3000, sharpness=3)
+    with pytest.warns(UserWarning, match="kept the untrained head"):
+        report = fastflow.fit_features(
+            model, only_in_logits(40, 3), val, batch_size=32, progress=False
+        )
+    assert not report.improved and max(report.losses) < 2000
+    assert report.temperature == pytest.approx([3], rel=0.1)
+    expected = (val[1][:9] / report.temperature[0]).softmax(dim=1)
+    torch.testing.assert_close(
+        fastflow.sample_features(model, val[0][:9], val[1][:9]).probs, expected
+    )
+
+
+@pytest.mark.filterwarnings("ignore:training did not lower")
+def test_a_perfect_validation_score_does_not_make_the_model_certain():
+    def separable(count):
+        features, logits, _ = only_in_logits(count)
+        labels = logits.argmax(dim=1)
+        return features, 3 * torch.eye(3)[labels], labels
+
+    model, val = head(), separable(50)
+    fastflow.fit_features(model, separable(50), val, steps=1, progress=False)
+    assert 0.95 < fastflow.sample_features(model, *val[:2]).confidence.max() < 0.999
+
+
+@pytest.mark.filterwarnings("ignore:training did not lower")
+def test_the_seed_decides_the_weights():
+    train, val = only_in_features(2000), only_in_features(100)
+
+    def weights(seed):
+        model = head()
+        fastflow.fit_features(model, train, val, seed=seed, **QUICK | {"steps": 50})
+        return model.head.out.weight
+
+    assert torch.equal(weights(1), weights(1)) and not torch.equal(weights(1), weights(2))
+
+
+def test_the_average_warms_up_and_covers_batchnorm():
+    module = nn.BatchNorm1d(1)
+    average = Average(module, decay=0.999)
+    module.running_mean.fill_(1)
+    for _ in range(10):
+        average.update(module)
+    assert average.module.running_mean > 0.99
+
+
+def colour_model():
+    torch.manual_seed(1)
+    return fastflow.Model(TinyNet(), ["red", "blue"], preprocess=PREPROCESS)
+
+
+@pytest.mark.parametrize("kind", ["table", "frame", "folder", "dataset", "loader"])
+def test_fit_takes_every_kind_of_data(photos, kind):
+    def data(split):
+        if kind == "loader":
+            folder = ImageFolder(photos / split, lambda x: PREPROCESS.normalise(PREPROCESS.crop(x)))
+            return DataLoader(folder, batch_size=16, shuffle=True)
+        table = photos / f"{split}.csv"
+        others = {"frame": pd.read_csv(table), "folder": photos / split}
+        return (others | {"table": table, "dataset": ImageFolder(photos / split)})[kind]
+
+    model = colour_model()
+    options = QUICK | {"steps": 60, "lr": 2e-3}
+    fastflow.fit(model, data("train"), data("val"), label="colour", root=photos, **options)
+    for colour in ("red", "blue"):
+        assert set(fastflow.sample(model, photos / "val" / colour).label_names) == {colour}
+
+
+def test_a_class_missing_from_a_folder_shifts_no_index(photos, tmp_path):
+    shutil.copytree(photos / "val/red", tmp_path / "red")
+    for data in (tmp_path, Subset(ImageFolder(tmp_path), range(5))):
+        ((_, labels),) = LabelledImages(data, {"colour": ["blue", "red"]}).batches(100)
+        assert labels.unique().tolist() == [1]
+
+
+@pytest.mark.filterwarnings("ignore:training did not lower")
+def test_views_are_cached_so_the_classifier_runs_once_for_each(photos):
+    model, seen = colour_model(), []
+    model.classifier.body.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
+    fastflow.fit(model, photos / "train", photos / "val", views=3, **QUICK)
+    assert len(torch.cat(seen)) == len(torch.cat(seen).unique(dim=0)) == 3 * 65 + 24
+
+
+def test_val_must_be_held_out(photos):
+    images = TensorDataset(torch.randn(9, 3, 16, 16), torch.arange(9) % 2)
+    for train, val in ((photos / "train", photos / "train"), (images, Subset(images, [1, 2]))):
+        with pytest.raises(ValueError, match="also in train"):
+            fastflow.fit(colour_model(), train, val, **QUICK)
+    with pytest.raises(ValueError, match="fit needs val"):
+        fastflow.fit(colour_model(), images, None)
+    data = only_in_features(20)
+    with pytest.raises(ValueError, match="also in train"):
+        fastflow.fit_features(head(), data, data)
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda f, z, y: (f, z, y + 1), "label 3 is not a class index"),
+        (lambda f, z, y: (f, z, y - 0.5), "is not a class index"),
+        (lambda f, z, y: (f, z, torch.eye(3)[y]), "not a one-hot row"),
+        (lambda f, z, y: (f, z, ["d"] * len(y)), "no class for the labels 'd'"),
+        (lambda f, z, y: (f, z, y[1:]), "30 rows of features and 29 labels"),
+        (lambda f, z, y: (f * torch.nan, z, y), "in train, image 0: its features hold NaN"),
+        (lambda f, z, y: (f, (3 * z).softmax(dim=1), y), "look like probabilities"),
+        (lambda f, z, y: (f, z), r"must be \(features, logits, labels\)"),
+    ],
+)
+def test_bad_arrays_are_named(spoil, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fastflow.fit_features(head(), spoil(*only_in_features(30)), spoil(*only_in_features(30)))
+
+
+def test_a_split_keeps_subjects_together_and_classes_on_both_sides():
+    labels, subjects = [i % 10 // 9 for i in range(400)], [i % 100 for i in range(400)]
+    train, val = split_rows(labels, subjects, 0.15, seed=0)
+    assert sorted(train + val) == list(range(400)) and 60 <= len(val) <= 68
+    assert not {subjects[i] for i in train} & {subjects[i] for i in val}
+    assert {labels[i] for i in train} == {labels[i] for i in val} == {0, 1}
+
+
+def test_aurc():
+    assert aurc([0.9, 0.8, 0.7], [True, False, True]) == pytest.approx(np.mean([0, 1 / 2, 1 / 3]))
+    assert aurc([1, 1], [True, False]) == aurc([1, 1], [False, True]) == 0.5
