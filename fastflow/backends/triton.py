@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, linear, pad
 
 from fastflow.backends.base import Backend, Output
+from fastflow.backends.scaling import rescale
 from fastflow.head import NORM_EPS, WIDTHS
 from fastflow.program import Program
 
@@ -81,39 +82,32 @@ class Triton(Backend):
         return f"Triton {version('triton')} on {where}"
 
     def __init__(self, program: Program, device: torch.device, precision: str) -> None:
-        p, space = program, program.space
+        p, out_scale = rescale(program)
+        space = p.space
         self.space, self.anchored, self.start = space, p.anchored, p.start
         self.half = precision == "half"
         self.padded = max(16, 1 << (space.width - 1).bit_length())
         spare = self.padded - space.width
 
-        # Each unit's weights are divided by their largest, so that none leaves float16's range.
-        matrices = [
-            pad(p.state_weight, (0, spare)),
-            *p.hidden_weights,
-            pad(p.out_weight, (0, 0, 0, spare)),
-        ]
-        tops = [matrix.abs().amax(dim=1).clamp(min=1e-20) for matrix in matrices]
         dtype = torch.float16 if self.half else torch.float32
-        weights = [
-            (matrix / top[:, None]).to(dtype) for matrix, top in zip(matrices, tops, strict=True)
-        ]
+        matrices = [pad(p.state_weight, (0, spare)), *p.hidden_weights]
+        weights = [w.to(dtype) for w in (*matrices, pad(p.out_weight, (0, 0, 0, spare)))]
         sizes = torch.tensor(space.sizes, dtype=torch.float64)
         ones = torch.ones(space.width, dtype=torch.float64)
         columns = [
-            tops[-1],
+            pad(out_scale, (0, spare)),
             pad(p.out_bias, (0, spare)),
             pad(space.spread(ones), (0, spare)),
             pad(space.per_column(1 / sizes), (0, spare)),
             pad(space.per_column(torch.arange(len(sizes)).double()), (0, spare), value=-1),
         ]
-        tables = [torch.stack(columns), p.scale * torch.cat(tops[:-1]), p.shift, p.table]
+        tables = [torch.stack(columns), p.scale, p.shift, p.table]
         self.constants = [
             t.contiguous().to(device) for t in (*weights, *(t.float() for t in tables))
         ]
 
         # One product gives an image's gates and what its prior adds to block 0.
-        projection = torch.block_diag(p.gate_weight, p.prior_weight / tops[0][:, None])
+        projection = torch.block_diag(p.gate_weight, p.prior_weight)
         self.projection = projection.to(device, dtype)
         self.projection_bias = pad(p.gate_bias, (0, WIDTHS[0])).to(device, dtype)
         self.inverse_temperature = p.inverse_temperature.float().to(device)

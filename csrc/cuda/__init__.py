@@ -1,0 +1,1 @@
+"""CUDA sources, installed as `fastflow.cuda_sources` for NVRTC to compile."""

@@ -1,0 +1,73 @@
+"""Backend `cuda`: the Hopper kernels in csrc/cuda, compiled on first use."""
+
+import torch
+from torch import Tensor
+
+from fastflow.backends.base import Backend, Output
+from fastflow.backends.cuda import compiler, driver
+from fastflow.backends.cuda.job import GATES, MAX_ROWS, Job, pad_state, pick_variant
+from fastflow.backends.cuda.packing import pack
+from fastflow.program import Program
+
+
+class Cuda(Backend):
+    name = "cuda"
+    precisions = ("half",)
+    max_state = 128
+    verified = False
+
+    @classmethod
+    def missing(cls, device: torch.device) -> str | None:
+        if not torch.cuda.is_available() or torch.version.hip:
+            return "torch finds no NVIDIA GPU"
+        if device.type != "cuda":
+            return f'the model is on {device}: move it with model.to("cuda")'
+        if torch.cuda.get_device_capability(device) != (9, 0):
+            return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU (sm_90)"
+        try:
+            compiler.nvrtc_version()
+        except ImportError:
+            return "the cuda-bindings package is not installed"
+        except (OSError, RuntimeError) as error:
+            return f"NVRTC did not load ({error})"
+        return None
+
+    @classmethod
+    def describe(cls, device: torch.device) -> str:
+        version = ".".join(map(str, compiler.nvrtc_version()))
+        return f"NVRTC {version} on {torch.cuda.get_device_name(device)}"
+
+    def __init__(self, program: Program, device: torch.device, precision: str) -> None:
+        self.anchored = program.anchored
+        self.padded = pad_state(program.space.width)
+        self.processors = driver.processors(device)
+        self.arrays = {name: t.to(device) for name, t in pack(program, self.padded).items()}
+        # What every call's job starts from.
+        self.template = Job(
+            width=program.gate_weight.shape[1],
+            state=program.space.width,
+            evaluations=len(program.table),
+            noise_weight=program.start[0],
+            prior_weight=program.start[1],
+            **{name: array.data_ptr() for name, array in self.arrays.items()},
+        )
+
+    def run(self, features: Tensor, logits: Tensor, noise: Tensor) -> Output:
+        (images, state), n = logits.shape, noise.shape[-2]
+        if images * n > MAX_ROWS:
+            raise ValueError(f"backend 'cuda' takes up to {MAX_ROWS} draws of an image, not {n}")
+        variant = pick_variant(self.padded, images * n, self.processors)
+        kernels = driver.load(variant, features.get_device())
+        conditioning = features.new_empty((images, GATES // 2 + self.padded))
+        averaged = draws = features.new_empty((images, n, state))
+
+        job = Job.from_buffer_copy(self.template)
+        job.images, job.n, job.noise_rows = images, n, noise.numel() // state
+        job.features, job.logits = features.data_ptr(), logits.data_ptr()
+        job.noise, job.conditioning = noise.data_ptr(), conditioning.data_ptr()
+        job.draws = draws.data_ptr()
+        if self.anchored:
+            averaged = torch.empty_like(draws)
+            job.posteriors = averaged.data_ptr()
+        kernels.launch(job, variant.launches(images, n))
+        return draws, averaged.mean(dim=1), False
