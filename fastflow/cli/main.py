@@ -65,10 +65,14 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--resize", type=count, help="the shorter side before the crop (default: the backbone's)")
     for name in ("mean", "std"):
         add(f"--{name}", type=float, nargs=3, metavar="X", help="of RGB (default: the backbone's)")
-    add("--flip", action="store_true", help="mirrored images keep their label, so train on them")
+    add(
+        "--flip",
+        action=argparse.BooleanOptionalAction,
+        help="train on mirrored images too (default: once val shows that they keep their label)",
+    )
     add("--epochs", type=count, default=20, help="for the classifier (default: %(default)s)")
     add("--batch-size", type=count, default=64, help="for the classifier (default: %(default)s)")
-    add("--lr", type=float, help="for the classifier (default: 2e-3 with BatchNorm, else 1e-4)")
+    add("--lr", type=float, help="for the classifier (default: 4e-3 with BatchNorm, else 1e-4)")
     add("--head-steps", type=count, help="for the head (default: until val stops improving)")
     add("--no-anchor", action="store_true", help="use the head as published, without the anchor")
     _common_options(parser)

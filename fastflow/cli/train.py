@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from argparse import Namespace
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import timm
@@ -25,6 +26,7 @@ from fastflow.training.fit import VIEWS, check_held_out, digests, encode_sets, f
 from fastflow.training.split import split_rows
 
 VAL_SHARE = 0.15
+DROP_PATH = 0.1
 
 
 def run(args: Namespace) -> None:
@@ -52,10 +54,12 @@ def run(args: Namespace) -> None:
     options: dict[str, Any] = {"flip": args.flip, "seed": args.seed, "progress": not args.quiet}
     if not (args.weights or args.linear_probe):
         lr = args.lr or _default_rate(model)
-        train_classifier(
+        options["flip"] = train_classifier(
             model, train, val, epochs=args.epochs, batch_size=args.batch_size, lr=lr, **options
         )
-    encoded = encode_sets(model, train, val, views=VIEWS, **options)
+    encoded = encode_sets(
+        model, train, val, views=VIEWS, **options | {"flip": bool(options["flip"])}
+    )
     if args.linear_probe:
         encoded = train_probe(model, *encoded)
     fit_encoded(model, *encoded, steps=args.head_steps, seed=args.seed, progress=not args.quiet)
@@ -66,7 +70,7 @@ def run(args: Namespace) -> None:
 
 def _default_rate(model: Model) -> float:
     """A network without BatchNorm, such as a transformer, falls apart at a high rate."""
-    return 2e-3 if any(isinstance(m, nn.BatchNorm2d) for m in model.modules()) else 1e-4
+    return 4e-3 if any(isinstance(m, nn.BatchNorm2d) for m in model.modules()) else 1e-4
 
 
 def _split(
@@ -124,7 +128,11 @@ def _build_model(args: Namespace, attributes: dict[str, list[str]]) -> Model:
         if weights and f"{name}.weight" in weights:
             outputs = len(weights[f"{name}.weight"])
     pretrained = not (args.weights or args.from_scratch)
-    classifier = timm.create_model(args.backbone, pretrained, num_classes=outputs, **sized)
+    build = partial(timm.create_model, args.backbone, pretrained, num_classes=outputs, **sized)
+    try:
+        classifier = build(drop_path_rate=DROP_PATH)
+    except TypeError:  # it has no residual blocks to drop
+        classifier = build()
     if weights is not None:
         try:
             classifier.load_state_dict(weights)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def augment(images: Tensor, generator: torch.Generator, flip: bool) -> Tensor:
-    """Zoom, turn, shift and relight each image, and blank a patch in half of them.
+    """Zoom, turn, shift, tint and relight each image, and blank a patch in half of them.
 
     Mirroring is left to the caller, as it changes the label of a left eye or a letter.
     """
@@ -27,6 +27,8 @@ def augment(images: Tensor, generator: torch.Generator, flip: bool) -> Tensor:
     grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
     views = functional.grid_sample(images.float(), grid, "bilinear", "border", align_corners=False)
 
+    grey = views.mean(dim=1, keepdim=True)
+    views = torch.lerp(grey, views, uniform(0.2, 1.4, 1, 1, 1))
     # Light changes in units of the image's own contrast, so any normalisation suits it.
     deviation, level = torch.std_mean(views, dim=(1, 2, 3), keepdim=True, correction=0)
     light = deviation * (uniform(-0.4, 0.4, 1, 1, 1) + uniform(-0.1, 0.1, channels, 1, 1))

@@ -17,17 +17,14 @@ from fastflow.training.augment import augment
 from fastflow.training.head import Encoded
 
 WEIGHT_DECAY = 0.05
+SMOOTHING = 0.05
 RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # the linear probe's penalties, of which val picks one
 
 
-def cross_entropy(space: Space, logits: Tensor, labels: Tensor) -> Tensor:
-    truth = space.one_hot(labels.to(logits.device))
+def cross_entropy(space: Space, logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
+    truth = space.one_hot(labels.to(logits.device)).float()
+    truth = space.map(lambda part: part.lerp(part.mean(dim=1, keepdim=True), smoothing), truth)
     return -(space.log_softmax(logits.float()) * truth).sum() / truth.sum()
-
-
-def accuracy(space: Space, logits: Tensor, labels: Tensor) -> float:
-    guesses = space.map(lambda part: part.argmax(dim=1, keepdim=True), logits).cpu()
-    return (guesses == labels)[labels >= 0].float().mean().item()
 
 
 def train_classifier(
@@ -38,10 +35,10 @@ def train_classifier(
     epochs: int,
     batch_size: int,
     lr: float,
-    flip: bool,
+    flip: bool | None,
     seed: int,
     progress: bool,
-) -> None:
+) -> bool:
     """Train all of `model.classifier` with AdamW, on a learning rate that rises and then falls."""
     assert model.classifier is not None and train.count is not None
     generator = torch.Generator().manual_seed(seed)
@@ -61,25 +58,33 @@ def train_classifier(
             for images, labels in DataLoader(
                 train.source, batch_sampler=rows, collate_fn=train.collate
             ):
-                views = augment(model.load_batch(images), generator, flip)
-                with torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device)):
+                views = augment(model.load_batch(images), generator, bool(flip))
+                with mixed_precision(device):
                     _, logits = model.encode(views, training=True)
                 optimiser.zero_grad()
-                cross_entropy(model.space, logits, labels).backward()
+                cross_entropy(model.space, logits, labels, SMOOTHING).backward()
                 optimiser.step()
                 rate.step()
                 bar.update()
-            if progress:
-                bar.set_postfix(val_accuracy=f"{_val_accuracy(model, val):.1%}")
+            right, labels = _validate(model, val)
+            if flip is None:
+                mirrored, _ = _validate(model, val, mirrored=True)
+                flip = mirror_keeps_labels(model.space, right, mirrored, labels) or None
+            bar.set_postfix(val=f"{right[labels >= 0].float().mean():.1%}", flip=bool(flip))
     optimiser.zero_grad()
     model.classifier.to(memory_format=torch.contiguous_format)
+    return bool(flip)
 
 
 def _rate(done: float, step: float) -> float:
     return min(1, (done + step) / 0.1) * (1 + math.cos(math.pi * done)) / 2
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def mixed_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
+
+
+def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -87,12 +92,26 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def _val_accuracy(model: Model, val: LabelledImages) -> float:
-    batches = val.batches(model.batch_size())
-    logits, labels = zip(
-        *((model.encode(model.load_batch(x))[1], y) for x, y in batches), strict=True
-    )
-    return accuracy(model.space, torch.cat(logits), torch.cat(labels))
+def _validate(model: Model, val: LabelledImages, mirrored: bool = False) -> tuple[Tensor, Tensor]:
+    """Which of the classifier's answers are right, and the labels: [images, attributes] each."""
+    right, truth = [], []
+    for images, labels in val.batches(model.batch_size()):
+        batch = model.load_batch(images)
+        with mixed_precision(model.device):
+            _, logits = model.encode(batch.flip(-1) if mirrored else batch)
+        right.append(model.space.map(lambda z: z.argmax(1, keepdim=True), logits).cpu() == labels)
+        truth.append(labels)
+    return torch.cat(right), torch.cat(truth)
+
+
+def mirror_keeps_labels(space: Space, right: Tensor, mirrored: Tensor, labels: Tensor) -> bool:
+    """Whether a classifier that never saw a mirrored image knows every class in a mirror too.
+
+    If mirroring turned one class into another, it could not find most of both, both ways.
+    """
+    truth = space.one_hot(labels).float()
+    plain, turned = ((space.per_column(r) * truth).sum(0) / truth.sum(0) for r in (right, mirrored))
+    return bool((torch.minimum(plain, turned) >= 0.7).all() and (turned >= plain - 0.05).all())
 
 
 def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, Encoded]:
