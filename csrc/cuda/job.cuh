@@ -1,0 +1,52 @@
+// What the host hands to the kernels. packing.py writes the arrays, and job.py mirrors `Job`.
+#pragma once
+
+#include <ptx.cuh>
+
+// Where each block starts among an evaluation's units. Its gates start at the same place.
+constexpr int BLOCK_0 = 0;
+constexpr int BLOCK_1 = 512;
+constexpr int BLOCK_2 = 768;
+constexpr int BLOCK_3 = 896;
+constexpr int BLOCK_4 = 1152;
+constexpr int UNITS = 1664;
+constexpr int GATES = BLOCK_4;
+
+// One column of the state.
+struct Column {
+  float out_scale, out_bias, spread, uniform, inverse_temperature;
+  float end;  // the column after its attribute's last
+};
+
+struct Evaluation {
+  float4 affine[UNITS / 2];  // for two units: both scales, then both shifts
+  float input_scale, evidence, u, v, to_y, to_x;
+  float padding[2];  // each block of a cluster copies a half, in multiples of 16 bytes
+};
+
+// What `condition` leaves for `solve`, for one image.
+struct Conditioning {
+  // Float16. Each 32 gates are ordered so that the 8 which a thread needs are adjacent.
+  alignas(16) u16 gates[GATES];
+  float log_prior[PADDED];
+};
+
+struct Job {
+  const float* features;  // [images, width]
+  const float* logits;    // [images, state]
+  const float* noise;     // [noise_rows, state]
+  Conditioning* conditioning;
+  float* draws;       // [images, n, state]
+  float* posteriors;  // like `draws`; null unless the head is anchored
+  u32 images, n, noise_rows;
+
+  u32 width, state, evaluations;
+  float noise_weight, prior_weight;
+  const uint4* gate_weight;
+  const float* gate_bias;
+  const Column* columns;
+  const void* first;  // block 0
+  const void* trunk;  // blocks 1 to 4
+  const void* last;   // the output layer
+  const Evaluation* table;
+};
