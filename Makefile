@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
-	$(BIN)/pytest bench
+	$(BIN)/python -m bench
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard csrc/cpu/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

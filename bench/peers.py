@@ -1,93 +1,118 @@
-"""What a user could build without fastflow: the same head, folded by hand, at its best."""
+"""The folded head on each runtime. A peer maps (features, logits) to (draws, probs)."""
 
 import io
+import itertools
 import os
 import warnings
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import layer_norm, linear
 
-from fastflow.head import GATE_WIDTHS, WIDTHS
-from fastflow.program import Program
+from bench.folded import FoldedHead
 
-
-class FoldedHead(nn.Module):
-    """Conditioning hoisted out of the loop, norms folded and draws batched.
-
-    With one evaluation the scale folds into the weights too, which leaves a plain linear layer
-    with a ReLU for a runtime to fuse. The solver's state and the anchor stay float32.
-    """
-
-    def __init__(self, program: Program, noise: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__()
-        self.space, self.table, self.dtype = program.space, program.table.tolist(), dtype
-        self.single = len(self.table) == 1
-        weights = [program.state_weight, *program.hidden_weights]
-        prior_weight = program.prior_weight
-        if self.single:
-            scales = program.scale[0, :, None].split(WIDTHS)
-            weights = [weight * scale for weight, scale in zip(weights, scales, strict=True)]
-            prior_weight = prior_weight * scales[0]
-        tensors = {f"w{i}": weight for i, weight in enumerate(weights)}
-        tensors["prior_weight"] = prior_weight
-        for name in ("gate_weight", "gate_bias", "out_weight", "out_bias", "scale", "shift"):
-            tensors[name] = getattr(program, name)
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor.to(dtype).contiguous())
-        self.register_buffer("inverse_temperature", program.inverse_temperature.float())
-        self.register_buffer("noise", noise.float().clone())
-
-    def condition(self, features, logits):
-        log_prior = self.space.log_softmax(logits * self.inverse_temperature)[:, None]
-        normalised = layer_norm(features, self.gate_weight.shape[1:]).to(self.dtype)
-        gates = linear(normalised, self.gate_weight, self.gate_bias)[:, None]
-        from_prior = linear(log_prior.exp().to(self.dtype), self.prior_weight)
-        return log_prior, from_prior, gates
-
-    def evaluate(self, y, log_prior, from_prior, gates, scale, shift, evidence):
-        """The posterior over classes at the state y."""
-        a, b, g = scale.split(WIDTHS), shift.split(WIDTHS), gates.split(GATE_WIDTHS, dim=2)
-
-        def block(i, h):
-            weight = getattr(self, f"w{i}")
-            if self.single:
-                return linear(h, weight, b[i]).relu()
-            return (linear(h, weight) * a[i] + b[i]).relu()
-
-        state = linear(y.to(self.dtype), self.w0)
-        if self.single:
-            h0 = (state + (from_prior + b[0])).relu()
-        else:
-            h0 = ((state + from_prior) * a[0] + b[0]).relu()
-        h1 = block(1, h0 * g[0])
-        h2 = block(2, h1 * g[1])
-        h3 = block(3, h2 * g[2]) + h1
-        net = linear(block(4, h3 * g[3]) + h0, self.out_weight, self.out_bias).float()
-        return self.space.softmax(log_prior + evidence * self.space.spread(y) + net)
-
-    def forward(self, features, logits):
-        conditioning = self.condition(features, logits)
-        x = y = self.noise[None]
-        for i, (_, evidence, u, v, to_y, to_x) in enumerate(self.table):
-            posterior = self.evaluate(y, *conditioning, self.scale[i], self.shift[i], evidence)
-            if i == 0:
-                probs = posterior.mean(dim=1)
-            slope = u * y + v * self.space.to_state(posterior)
-            x, y = x + to_x * slope, x + to_y * slope
-        return y, probs
+# On a CPU every peer is fastest when it takes about this many draws at a time, since its
+# activations then stay in cache.
+CPU_ROWS = 800
 
 
-def onnx_runtime(peer: FoldedHead, features: Tensor, logits: Tensor):
-    """`peer` as one ONNX graph of fixed shape, with every optimisation on."""
+def in_chunks(build, head: FoldedHead, features, logits):
+    """The peer that `build` makes, fed as many images at a time as suits the device."""
+    size = len(features)
+    if features.is_cpu:
+        fitting = range(1, min(size, max(1, CPU_ROWS // len(head.noise))) + 1)
+        size = max(images for images in fitting if size % images == 0)
+    peer = build(head, features[:size], logits[:size])
+    if size == len(features):
+        return peer
+
+    def run(features, logits):
+        parts = map(peer, features.split(size), logits.split(size))
+        return [torch.cat(list(map(torch.as_tensor, part))) for part in zip(*parts, strict=True)]
+
+    return run
+
+
+def eager(head, features, logits):
+    return head
+
+
+def torchdiffeq(head, features, logits, levels, method):
+    """torchdiffeq's own fixed-step loop. The time gates are looked up, not computed."""
+    from torchdiffeq import odeint
+
+    def run(features, logits):
+        conditioning, count, posteriors = head.condition(features, logits), itertools.count(), []
+
+        def velocity(t, y):
+            i = next(count)
+            slope, posterior = head.slope(
+                y, conditioning, head.scale[i], head.shift[i], head.table[i]
+            )
+            posteriors.append(posterior if i == 0 else None)
+            return slope
+
+        start = head.noise.expand(len(features), -1, -1)
+        return odeint(velocity, start, levels, method=method)[-1], posteriors[0].mean(dim=1)
+
+    return run
+
+
+def compiled(head, features, logits):
+    """torch.compile, and on a GPU the whole solver loop in one CUDA graph."""
+    options = {"freezing": True, "max_autotune": features.is_cuda, "cpp_wrapper": features.is_cpu}
+    with torch._inductor.config.patch(freezing=True):
+        if head.single:
+            run = torch.compile(head, dynamic=False, options=options)
+        else:  # one step is compiled, since compiling the unrolled loop takes minutes
+            head.condition = torch.compile(head.condition, dynamic=False, options=options)
+            head.step = torch.compile(head.step, dynamic=False, options=options)
+            run = head
+        run(features, logits)
+    return graphed(run, features, logits) if features.is_cuda else run
+
+
+def graphed(run, *inputs):
+    """`run` replayed as a CUDA graph. Inputs other than those it was captured on are copied in."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run(*inputs)
+    with torch.cuda.graph(graph, stream=stream):
+        outputs = run(*inputs)
+
+    def replay(*given):
+        for static, tensor in zip(inputs, given, strict=True):
+            if tensor is not static:
+                static.copy_(tensor)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def onnx_runtime(module, *inputs):
+    """One ONNX graph of fixed shape, with every optimisation on and torch's number of threads."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    graph = io.BytesIO()
+    graph, names = io.BytesIO(), [f"input{i}" for i in range(len(inputs))]
     with warnings.catch_warnings(action="ignore"):
-        names = ["features", "logits"]
-        torch.onnx.export(peer, (features, logits), graph, input_names=names, dynamo=False)
+        torch.onnx.export(module, inputs, graph, input_names=names, dynamo=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(graph.getvalue(), options, ["CPUExecutionProvider"])
-    return lambda f, z: session.run(None, {"features": f.numpy(), "logits": z.numpy()})
+    return lambda *given: session.run(
+        None, dict(zip(names, map(torch.Tensor.numpy, given), strict=True))
+    )
+
+
+def card(head, features, logits):
+    """CARD's way to sample: a step for each row of a long table, with fresh noise at each."""
+
+    def run(features, logits):
+        conditioning, x = head.condition(features, logits), head.start(len(features))
+        for scale, shift, row in zip(head.scale, head.shift, head.table, strict=True):
+            slope, posterior = head.slope(x, conditioning, scale, shift, row)
+            x = x + row[4] * (slope + torch.randn_like(x))
+        return x, posterior.mean(dim=1)
+
+    return run

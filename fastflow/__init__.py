@@ -8,25 +8,33 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from fastflow.inputs.preprocess import Preprocess as Preprocess
     from fastflow.model import Model as Model
+    from fastflow.paths import Trajectories as Trajectories
+    from fastflow.paths import plot_trajectories as plot_trajectories
+    from fastflow.paths import trajectories as trajectories
+    from fastflow.paths import trajectories_features as trajectories_features
     from fastflow.result import Result as Result
     from fastflow.sampling import sample as sample
     from fastflow.sampling import sample_features as sample_features
     from fastflow.storage import load as load
     from fastflow.training.fit import fit as fit
     from fastflow.training.fit import fit_features as fit_features
-    from fastflow.training.head import FitReport as FitReport
+    from fastflow.training.validation import FitReport as FitReport
 
 # Names load on first use, so that `fastflow --help` does not wait for torch.
 _HOMES = {
-    "FitReport": "training.head",
+    "FitReport": "training.validation",
     "Model": "model",
     "Preprocess": "inputs.preprocess",
     "Result": "result",
+    "Trajectories": "paths",
     "fit": "training.fit",
     "fit_features": "training.fit",
     "load": "storage",
+    "plot_trajectories": "paths",
     "sample": "sampling",
     "sample_features": "sampling",
+    "trajectories": "paths",
+    "trajectories_features": "paths",
 }
 __all__ = list(_HOMES)
 

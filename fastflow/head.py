@@ -10,6 +10,7 @@ WIDTHS = (512, 256, 128, 256, 512)
 GATE_WIDTHS = WIDTHS[:-1]
 TIME_WIDTH = 128
 NORM_EPS = 1e-5
+CONDITIONINGS = ("both", "prediction", "features")
 
 
 class Block(nn.Module):
@@ -28,11 +29,13 @@ class Head(nn.Module):
 
     temperature: Tensor
 
-    def __init__(self, feature_width: int, space: Space, method: Method) -> None:
+    def __init__(self, feature_width: int, space: Space, method: Method, conditioning: str) -> None:
         super().__init__()
         self.feature_width = feature_width
         self.space = space
         self.method = method
+        self.sees_features = conditioning != "prediction"
+        self.sees_logits = conditioning != "features"
         self.register_buffer("temperature", torch.ones(len(space.sizes)))
         # A new head is always the same, and making one leaves the caller's random state alone.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -47,8 +50,13 @@ class Head(nn.Module):
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)
 
+    def visible(self, logits: Tensor) -> Tensor:
+        """The logits, or for a head that must do without them, those of a uniform guess."""
+        return logits if self.sees_logits else torch.zeros_like(logits)
+
     def log_prior(self, logits: Tensor) -> Tensor:
         """The classifier's log-probabilities after temperature scaling."""
+        logits = self.visible(logits)
         return self.space.log_softmax(logits / self.space.per_column(self.temperature))
 
     def gate_time(self, level: Tensor) -> Tensor:
@@ -61,7 +69,9 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, level: Tensor, features: Tensor, prior: Tensor) -> Tensor:
         """All four arguments have one row per draw; `level` is [rows, 1]."""
-        g = (1 + self.feature_gates(self.feature_norm(features))).split(GATE_WIDTHS, dim=1)
+        g = (1 + self.feature_gates(self.feature_norm(features * self.sees_features))).split(
+            GATE_WIDTHS, dim=1
+        )
         s = self.gate_time(level).split(WIDTHS, dim=1)
         block = self.blocks
         h0 = block[0](torch.cat([x * self.method.input_scale(level), prior], dim=1), s[0])

@@ -11,8 +11,8 @@ from fastflow import backbone
 from fastflow.backends.cpu import survive_forks
 from fastflow.checks import positive_integer
 from fastflow.classes import Classes, name_attributes
-from fastflow.head import Head
-from fastflow.inputs.images import Images, as_items, load_batch, slices
+from fastflow.head import CONDITIONINGS, Head
+from fastflow.inputs.images import Images, as_items, read_batch, slices
 from fastflow.inputs.preprocess import Preprocess, resolve_preprocess
 from fastflow.methods import METHODS
 from fastflow.space import Space
@@ -23,10 +23,11 @@ class Model(nn.Module):
 
     Args:
         classifier: A timm, torchvision or plain module that returns logits. It is not changed.
-        classes: The class names, in the order of the logits. One logit for two classes is read
-            as a sigmoid, for the second class.
-        method: The path from noise to label.
+        classes: The class names, in the order of the logits, or a dict of them by attribute. One
+            logit for two classes is read as a sigmoid, for the second class.
+        method: The path from noise to label: "ccfm", or the diffusions "vp", "ve" and "edm".
         anchored: Whether the head corrects the classifier's posterior, or replaces it.
+        conditioning: What the head sees of the classifier: "both", "prediction" or "features".
         preprocess: A `Preprocess`, a dict of its fields, or a torchvision transform. By default
             it is the one in a timm model's config. With none, images must be preprocessed floats.
         feature_layer: The name of the layer whose output is the features. By default they are
@@ -42,6 +43,7 @@ class Model(nn.Module):
         *,
         method: str = "ccfm",
         anchored: bool = True,
+        conditioning: str = "both",
         preprocess: object = None,
         feature_layer: str | None = None,
     ) -> None:
@@ -49,6 +51,9 @@ class Model(nn.Module):
         survive_forks()
         if method not in METHODS:
             raise ValueError(f"unknown method {method!r}: choose from {', '.join(METHODS)}")
+        if conditioning not in CONDITIONINGS:
+            raise ValueError(f"conditioning must be one of {', '.join(CONDITIONINGS)}")
+        self.conditioning = conditioning
         self.attributes = name_attributes(classes)
         self.space = Space(tuple(map(len, self.attributes.values())))
         self.method = METHODS[method](bool(anchored))
@@ -72,10 +77,16 @@ class Model(nn.Module):
 
     @classmethod
     def from_features(
-        cls, width: int, classes: Classes, *, method: str = "ccfm", anchored: bool = True
+        cls,
+        width: int,
+        classes: Classes,
+        *,
+        method: str = "ccfm",
+        anchored: bool = True,
+        conditioning: str = "both",
     ) -> "Model":
         """The head alone, for features and logits that come from anywhere."""
-        model = cls(None, classes, method=method, anchored=anchored)
+        model = cls(None, classes, method=method, anchored=anchored, conditioning=conditioning)
         model.add_head(width)
         return model
 
@@ -98,7 +109,9 @@ class Model(nn.Module):
         width = positive_integer("the feature width", width)
         # A first call inside inference_mode must still make weights that can be trained.
         with torch.inference_mode(False):
-            self.head = Head(width, self.space, self.method).to(self.device).eval()
+            self.head = (
+                Head(width, self.space, self.method, self.conditioning).to(self.device).eval()
+            )
 
     def measured_head(self) -> Head:
         head = self._modules.get("head")
@@ -109,22 +122,27 @@ class Model(nn.Module):
             )
         return head
 
-    def encode(self, batch: Tensor, *, training: bool = False) -> tuple[Tensor, Tensor]:
-        """The features and logits of a preprocessed batch."""
+    def require_classifier(self) -> nn.Module:
         if self.classifier is None:
             raise ValueError("this model has no classifier: use fit_features and sample_features")
+        return self.classifier
+
+    def encode(self, batch: Tensor, *, training: bool = False) -> tuple[Tensor, Tensor]:
+        """The features and logits of a preprocessed batch."""
         at_input = self.feature_layer is None
         features, logits = backbone.run(
-            self.classifier, batch, self._layer, at_input=at_input, training=training
+            self.require_classifier(), batch, self._layer, at_input=at_input, training=training
         )
         if "head" not in self._modules:
             self.add_head(features.shape[1])
         return features, self.space.widen(logits)
 
-    def load_batch(self, items: object) -> Tensor:
-        if self.classifier is None:
-            raise ValueError("this model has no classifier: use fit_features and sample_features")
-        return load_batch(items, self.preprocess, self.device)
+    def prepare(self, batch: Tensor) -> Tensor:
+        """What `read_batch` gives, as the classifier's input."""
+        batch = batch.to(self.device)
+        if batch.is_floating_point() or self.preprocess is None:
+            return batch
+        return self.preprocess.normalise(batch)
 
     def batch_size(self) -> int:
         size = self.preprocess.size if self.preprocess else (112, 112)
@@ -132,10 +150,11 @@ class Model(nn.Module):
 
     def encode_images(self, images: Images) -> Iterator[tuple[Tensor, Tensor]]:
         """The features and logits of images in any form, a batch at a time."""
+        self.require_classifier()
         items = as_items(images)
         for part in slices(len(items), self.batch_size()):
             with torch.no_grad():
-                encoded = self.encode(self.load_batch(items[part]))
+                encoded = self.encode(self.prepare(read_batch(items[part], self.preprocess)))
             yield encoded
 
     def _try_blank_image(self, preprocess: Preprocess) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fastflow import backends
+from fastflow.backends.adaptive import Adaptive
 from fastflow.backends.base import Backend
 from fastflow.checks import positive_integer
 from fastflow.head import Head
@@ -19,6 +20,7 @@ from fastflow.result import Settings
 from fastflow.solvers import schedule
 
 MAX_PLANS = 8  # for each head; one takes a few megabytes
+ADAPTIVE_NFE = 100  # a guess that sizes the batches, until dopri5 has counted
 
 _version = attrgetter("_version")
 
@@ -75,6 +77,8 @@ _snapshots: "weakref.WeakKeyDictionary[Head, _Snapshot]" = weakref.WeakKeyDictio
 
 
 def plan(head: Head, solver: str | None, steps: int | None, backend: str, precision: str) -> Plan:
+    if solver == "dopri5":
+        return _make_plan(head, solver, steps, backend, precision)
     snapshot = _snapshots.get(head)
     if snapshot is None or not snapshot.is_current():
         snapshot = _snapshots[head] = _Snapshot(head)
@@ -100,9 +104,18 @@ def _make_plan(
         and backend in ("auto", "torch")
     ):
         precision = "float64"
+    if solver == "dopri5":
+        if backend not in ("auto", "torch") or steps is not None:
+            raise ValueError("dopri5 picks its own steps, and runs on the torch backend alone")
+        backend = "torch"
     chosen, precision = backends.choose(backend, precision, device, head.space.width)
-    evaluations = schedule(head.method, solver, steps, max(head.space.sizes))
-    nfe = len(evaluations.level)
+    packed: Backend
+    if solver == "dopri5":
+        packed, nfe = Adaptive(head, device, precision), ADAPTIVE_NFE
+    else:
+        evaluations = schedule(head.method, solver, steps, max(head.space.sizes))
+        packed, nfe = chosen(fold(head, evaluations), device, precision), len(evaluations.level)
     settings = Settings(chosen.name, precision, solver, nfe, nfe > 1 or not head.method.anchored)
-    dtype = torch.float64 if precision == "float64" else torch.float32
-    return Plan(chosen(fold(head, evaluations), device, precision), settings, device, dtype)
+    return Plan(
+        packed, settings, device, torch.float64 if precision == "float64" else torch.float32
+    )

@@ -38,28 +38,40 @@ class Program:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-@torch.no_grad()
-def fold(head: Head, schedule: Schedule) -> Program:
+def exact_copy(head: Head) -> Head:
+    """The head in float64 on the CPU."""
     head = copy.deepcopy(head).to("cpu").double().requires_grad_(False)
     if not all(tensor.isfinite().all() for tensor in head.state_dict().values()):
         raise ValueError("the head's weights hold NaN or infinity: train it again")
-    method, level = head.method, schedule.level
+    return head
 
-    def joined(name: str) -> Tensor:
-        return torch.cat([block.state_dict()[name] for block in head.blocks])
 
-    gain = joined("norm.weight") / (joined("norm.running_var") + NORM_EPS).sqrt()
+def fold_levels(head: Head, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The scales, the shifts and the table's first four columns, for an `exact_copy`."""
+    norms = [block.get_submodule("norm") for block in head.blocks]
+    weight, bias, mean, variance = (
+        torch.cat([getattr(norm, name) for norm in norms])
+        for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    gain = weight / (variance + NORM_EPS).sqrt()
     scale = head.gate_time(level[:, None]) * gain
-    shift = joined("linear.bias") * scale + joined("norm.bias") - joined("norm.running_mean") * gain
+    linear_bias = torch.cat([block.get_parameter("linear.bias") for block in head.blocks])
+    method = head.method
+    columns = [method.input_scale(level), method.evidence(level), *method.slope(level)]
+    return scale, linear_bias * scale + bias - mean * gain, torch.stack(columns, dim=1)
+
+
+def fold(head: Head, schedule: Schedule) -> Program:
+    head = exact_copy(head)
+    scale, shift, columns = fold_levels(head, schedule.level)
     first, *hidden = (block.get_parameter("linear.weight") for block in head.blocks)
     state_weight, prior_weight = first.chunk(2, dim=1)
-    columns = [method.input_scale(level), method.evidence(level), *method.slope(level)]
     return Program(
         space=head.space,
-        anchored=method.anchored,
-        start=method.start(),
+        anchored=head.method.anchored,
+        start=head.method.start(),
         inverse_temperature=head.space.per_column(1 / head.temperature),
-        gate_weight=head.feature_gates.weight * head.feature_norm.weight,
+        gate_weight=head.feature_gates.weight * head.feature_norm.weight * head.sees_features,
         gate_bias=1 + head.feature_gates(head.feature_norm.bias),
         state_weight=state_weight,
         prior_weight=prior_weight,
@@ -68,5 +80,5 @@ def fold(head: Head, schedule: Schedule) -> Program:
         out_bias=head.out.bias,
         scale=scale,
         shift=shift,
-        table=torch.stack([*columns, schedule.to_y, schedule.to_x], dim=1),
+        table=torch.column_stack([columns, schedule.to_y, schedule.to_x]),
     )

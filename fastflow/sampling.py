@@ -1,6 +1,7 @@
 """`sample` and `sample_features`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from numbers import Integral
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.backends.adaptive import Adaptive
 from fastflow.checks import positive_integer
 from fastflow.inputs.arrays import as_rows, check_values
 from fastflow.inputs.images import Images, as_items, as_tensor, slices
@@ -42,13 +44,13 @@ def sample(
     Args:
         images: A file or folder, paths, PIL images, uint8 arrays or tensors, or a float tensor
             that is already preprocessed.
-        solver: "single", "euler" or "heun". By default, the method's own.
+        solver: "single", "euler", "heun" or the adaptive "dopri5". By default, the method's own.
         steps: For "euler" and "heun"; 18 by default.
         seed: For the noise.
         noise: "shared" starts every image from one table, so that its answer does not depend on
             its batch. "independent" is for statistics across images. Or a tensor, [n, state] or
             [images, n, state].
-        backend: "auto", "torch", "cpu" or "triton". One asked for by name runs or raises.
+        backend: "auto", "torch", "cpu", "triton" or "cuda". One asked for by name runs or raises.
         precision: "auto", "float32", "half" or "float64", where the backend has it.
         keep_draws: False keeps only the summaries, so memory does not grow with images × n.
     """
@@ -57,8 +59,10 @@ def sample(
     batches = iter(model.encode_images(items))
     # The first batch may be what gives the head its width.
     first = [] if "head" in model._modules else [batch for batch in [next(batches, None)] if batch]
-    planned = plan(model.measured_head(), solver, steps, backend, precision)
-    return _draw(model, planned, chain(first, batches), len(items), n, seed, noise, keep_draws)
+    head = model.measured_head()
+    planned = plan(head, solver, steps, backend, precision)
+    rows = (as_rows(head, *batch) for batch in chain(first, batches))
+    return _draw(model, planned, rows, len(items), n, seed, noise, keep_draws)
 
 
 def sample_features(
@@ -133,6 +137,8 @@ def _draw(
     if probs is None:
         probs = votes = torch.empty(0, space.width, dtype=dtype, device=device)
         draws = probs.new_empty(0, n, space.width) if keep_draws else None
+    if type(planned.backend) is Adaptive:
+        settings = replace(settings, nfe=planned.backend.nfe)
     return Result(model.attributes, settings, probs, draws, votes)
 
 

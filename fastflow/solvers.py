@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastflow.methods import Method
 
-SOLVERS = ("single", "euler", "heun")
+SOLVERS = ("single", "euler", "heun", "dopri5")
 DEFAULT_STEPS = 18
 
 
@@ -33,13 +33,19 @@ def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Sc
     if solver not in SOLVERS:
         raise ValueError(f"unknown solver {solver!r}: choose from {', '.join(SOLVERS)}")
     if solver == "single":
+        if method.default_solver != "single":
+            raise ValueError(
+                f"the single-step solver needs the straight paths of ccfm, and {method.name} is a "
+                'diffusion method: use solver="heun"'
+            )
         if steps not in (None, 1):
             raise ValueError(f'the single-step solver cannot take {steps} steps: use solver="heun"')
         steps = 1
     rows = []
-    for level, after in pairwise(method.levels(steps or DEFAULT_STEPS, classes).tolist()):
+    levels = method.levels(steps or DEFAULT_STEPS, classes).tolist()
+    for level, after in pairwise(levels):
         h = after - level
-        if solver == "heun":
+        if solver == "heun" and (method.reaches_end or after != levels[-1]):
             # x takes each half of the trapezoid as its slope becomes known.
             rows += [(level, h, h / 2), (after, h / 2, h / 2)]
         else:

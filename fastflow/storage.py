@@ -11,7 +11,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastflow import architectures, backbone
 from fastflow.files import atomic, refuse_existing
@@ -30,42 +30,49 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         refuse_existing(folder / CONFIG, f"a model in {folder}")
 
 
-def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> None:
-    folder = Path(location)
-    check_destination(folder, overwrite)
-    config = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        # A list of pairs, because the order of attributes is the order of the logits.
+def describe(model: Model) -> dict[str, Any]:
+    """The arguments that the model was made with."""
+    return {
+        # A list, because the order of attributes is the order of the logits.
         "attributes": [{"name": k, "classes": v} for k, v in model.attributes.items()],
         "method": model.method.name,
         "anchored": model.method.anchored,
-        "feature_width": model.measured_head().feature_width,
+        "conditioning": model.conditioning,
         "feature_layer": model.feature_layer,
         "preprocess": model.preprocess and dataclasses.asdict(model.preprocess),
-        "classifier": _describe_classifier(model),
     }
-    # Copies, since safetensors refuses tied or strided weights.
+
+
+def cpu_copy(tensor: Tensor) -> Tensor:
+    """A copy that safetensors takes: it refuses tied or strided weights."""
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+
+
+def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> None:
+    folder = Path(location)
     data = safetensors.torch.save(
-        {
-            _saved_name(name): tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in model.state_dict().items()
-        }
+        {_saved_name(k): cpu_copy(t) for k, t in model.state_dict().items()}
     )
     # The weights go under a name of their own. Replacing the config, which names them, is then
     # the one step that switches from the old model to the new.
-    config["weights"] = weights = _weights_name(data)
+    weights = _weights_name(data)
+    config = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **describe(model),
+        "feature_width": model.measured_head().feature_width,
+        "classifier": _describe_classifier(model),
+        "weights": weights,
+    }
+    text = (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()
+    earlier = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
+    # Saving the same model again loses nothing, and every process under torchrun does so.
+    check_destination(folder, overwrite or earlier in (text, b""))
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = (
-        WEIGHTS.findall((folder / CONFIG).read_text("latin-1"))
-        if (folder / CONFIG).exists()
-        else []
-    )
-    with atomic(folder / weights) as draft:
-        draft.write_bytes(data)
-    with atomic(folder / CONFIG) as draft:
-        draft.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
-    for name in set(earlier) - {weights}:
+    for name, contents in ((weights, data), (CONFIG, text)):
+        with atomic(folder / name) as draft:
+            draft.write_bytes(contents)
+    for name in set(WEIGHTS.findall(earlier.decode("latin-1"))) - {weights}:
         (folder / name).unlink(missing_ok=True)
 
 
@@ -142,6 +149,7 @@ def _assemble(config: dict[str, Any], classifier: nn.Module | None, folder: Path
         classes,
         method=config["method"],
         anchored=config["anchored"],
+        conditioning=config["conditioning"],
         preprocess=config["preprocess"],
         feature_layer=config["feature_layer"],
     )

@@ -46,6 +46,8 @@ CPU_ROUTES = [Route("cpu", p, isa) for isa in _cpu.instruction_sets() for p in T
 TRITON_ROUTES = [Route("triton", p, device="cuda" if GPU else "cpu") for p in TOLERANCE]
 ROUTES = [Route("torch", "float32"), *CPU_ROUTES, *TRITON_ROUTES]
 ROUTES += [Route("torch", "float32", device="cuda")] if GPU else []
+if backends.Cuda.missing(torch.device("cuda")) is None:
+    ROUTES.append(Route("cuda", "half", device="cuda"))
 every_route = pytest.mark.parametrize("route", ROUTES, ids=str)
 cached_model = cache(random_model)
 
@@ -68,6 +70,14 @@ def check(route, model, images, n, **options):
 @pytest.mark.parametrize("solver, steps", [("single", None), ("euler", 3), ("heun", 2)])
 def test_solvers(route, anchored, solver, steps):
     check(route, cached_model((2,), 37, anchored=anchored), 2, 7, solver=solver, steps=steps)
+
+
+@every_route
+@pytest.mark.parametrize("method", ["vp", "ve", "edm"])
+@pytest.mark.parametrize("anchored", [True, False])
+def test_diffusion_methods(route, method, anchored):
+    model = cached_model((2, 3), 37, method=method, anchored=anchored)
+    check(route, model, 1, 7, solver="euler", steps=3)
 
 
 @every_route

@@ -103,8 +103,8 @@ def test_val_is_split_by_subject_before_any_training(photos, tmp_path, monkeypat
     people = {photos / r["file"]: r["person"] for r in rows((photos / "train.csv").read_text())}
     seen = []
 
-    def spy(model, *sets, **_):
-        seen.extend({people[path] for path, _ in data.source} for data in sets)
+    def spy(model, *arguments):
+        seen.extend({people[path] for path, _ in data.source} for data in arguments[:2])
         raise KeyboardInterrupt
 
     monkeypatch.setattr(train, "train_classifier", spy)
@@ -143,6 +143,39 @@ def test_an_error_is_one_line(photos, trained, tmp_path, monkeypatch, capsys, co
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("fastflow: error: ") and message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_several_labels_with_diffusion_and_lora(photos, tmp_path, capsys):
+    lines = (photos / "train.csv").read_text().splitlines()
+    sizes = ["size", *(("big", "", "small")[i % 3] for i in range(65))]
+    (tmp_path / "t.csv").write_text("\n".join(map(",".join, zip(lines, sizes, strict=True))))
+    data = [tmp_path / "t.csv", "--root", photos, "--label", "colour", "--label", "size"]
+    options = ["--from-scratch", "--epochs", 2, "--method", "edm", "--finetune", "lora"]
+    assert run("train", *data, *SMALL, *options, "--out", tmp_path / "m") == 0
+    assert len(list((tmp_path / "m").iterdir())) == 2 and "size, on" in capsys.readouterr().out
+    image = photos / "val/red/1.png"
+    assert run("predict", tmp_path / "m", image, "--solver", "dopri5", "-n", 2) == 0
+    assert rows(capsys.readouterr().out)[0]["size_label"] in ("big", "small")
+    plot = ["--image", image, "--label", "size", "--out", tmp_path / "paths.svg"]
+    assert run("trajectories", tmp_path / "m", *plot) == 0
+    assert "<svg" in (tmp_path / "paths.svg").read_text()
+
+
+def test_an_interrupted_command_resumes(photos, tmp_path, monkeypatch):
+    from fastflow.training.images import Trainer
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    command = ["train", photos / "train", *SMALL, "--from-scratch", "--epochs", 2, "--out"]
+    assert run(*command, tmp_path / "whole") == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "train_head", interrupt)
+        assert run(*command, tmp_path / "m") == 130
+    monkeypatch.setattr(Trainer, "train_step", interrupt)
+    assert run(*command, tmp_path / "m") == 0
+    configs = [(tmp_path / name / "config.json").read_text() for name in ("m", "whole")]
+    assert configs[0] == configs[1]
 
 
 def test_a_usage_error_is_one_line(capsys):

@@ -36,11 +36,14 @@ def head(**options):
     return fastflow.Model.from_features(16, ["a", "b", "c"], **options)
 
 
+@pytest.mark.parametrize("method", ["ccfm", "vp", "ve", "edm"])
 @pytest.mark.parametrize("anchored", [True, False])
-def test_the_head_learns_a_signal_that_is_only_in_the_features(anchored):
-    model = head(anchored=anchored)
+def test_the_head_learns_a_signal_that_is_only_in_the_features(method, anchored):
+    model = head(method=method, anchored=anchored)
     train, val, test = map(only_in_features, (4000, 500, 500))
-    report = fastflow.fit_features(model, train, val, steps=300, lr=1e-3, progress=False)
+    report = fastflow.fit_features(
+        model, train, val, steps=300 if anchored else 600, lr=1e-3, progress=False
+    )
     assert report.improved and report.losses[report.best_step] == min(report.losses.values())
     assert (fastflow.sample_features(model, *test[:2]).labels == test[2]).float().mean() > 0.85
     votes = fastflow.sample_features(model, *test[:2], n=16, solver="heun").votes
@@ -61,7 +64,7 @@ def test_fit_says_when_it_keeps_the_untrained_head():
     )
 
 
-@pytest.mark.filterwarnings("ignore:training did not lower")
+@pytest.mark.filterwarnings("ignore:training the head did not lower")
 def test_a_perfect_validation_score_does_not_make_the_model_certain():
     def separable(count):
         features, logits, _ = only_in_logits(count)
@@ -73,13 +76,13 @@ def test_a_perfect_validation_score_does_not_make_the_model_certain():
     assert 0.95 < fastflow.sample_features(model, *val[:2]).confidence.max() < 0.999
 
 
-@pytest.mark.filterwarnings("ignore:training did not lower")
+@pytest.mark.filterwarnings("ignore:training the head did not lower")
 def test_the_seed_decides_the_weights():
     train, val = only_in_features(2000), only_in_features(100)
 
     def weights(seed):
         model = head()
-        fastflow.fit_features(model, train, val, seed=seed, **QUICK | {"steps": 50})
+        fastflow.fit_features(model, train, val, seed=seed, **QUICK | {"steps": 50, "lr": 3e-3, "batch_size": 128})
         return model.head.out.weight
 
     assert torch.equal(weights(1), weights(1)) and not torch.equal(weights(1), weights(2))
@@ -123,7 +126,7 @@ def test_a_class_missing_from_a_folder_shifts_no_index(photos, tmp_path):
         assert labels.unique().tolist() == [1]
 
 
-@pytest.mark.filterwarnings("ignore:training did not lower")
+@pytest.mark.filterwarnings("ignore:training the head did not lower")
 def test_views_are_cached_so_the_classifier_runs_once_for_each(photos):
     model, seen = colour_model(), []
     model.classifier.body.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))

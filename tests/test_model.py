@@ -52,7 +52,7 @@ def test_a_named_layer_is_pooled_and_measured(preprocess):
     )
 
 
-@pytest.mark.filterwarnings("ignore:training did not lower")
+@pytest.mark.filterwarnings("ignore:training the head did not lower")
 def test_the_classifier_is_left_as_it_was(photos):
     classifier = TinyNet().train()
     weights = copy.deepcopy(classifier.state_dict())

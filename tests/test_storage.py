@@ -112,7 +112,7 @@ def test_a_model_is_replaced_only_when_asked(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("step", ["write_bytes", "write_text", "replace"])
+@pytest.mark.parametrize("step", ["write_bytes", "replace"])
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, step):
     random_model((2,), 9).save(tmp_path)
 

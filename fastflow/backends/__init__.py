@@ -4,11 +4,12 @@ import torch
 
 from fastflow.backends.base import Backend
 from fastflow.backends.cpu import Cpu
+from fastflow.backends.cuda import Cuda
 from fastflow.backends.reference import Reference
 from fastflow.backends.triton import Triton
 
 # Fastest first.
-BACKENDS: dict[str, type[Backend]] = {b.name: b for b in (Triton, Cpu, Reference)}
+BACKENDS: dict[str, type[Backend]] = {b.name: b for b in (Cuda, Triton, Cpu, Reference)}
 
 
 def choose(

@@ -1,5 +1,6 @@
 """Backend `torch`: the definition of what every backend computes."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,36 +17,49 @@ CPU_ROWS = 1024
 GPU_ROWS = 16384
 
 
-def solve(
-    program: Program, features: Tensor, logits: Tensor, noise: Tensor, table: list[list[float]]
-) -> tuple[Tensor, Tensor]:
-    """The draws, and what `probs` is a mean of. Both are [images, n, state]."""
-    p, space = program, program.space
-    log_prior = space.log_softmax(logits * p.inverse_temperature)[:, None]
-    prior = log_prior.exp()
-    normalised = layer_norm(features, features.shape[1:], eps=NORM_EPS)
-    g = linear(normalised, p.gate_weight, p.gate_bias)[:, None].split(GATE_WIDTHS, dim=2)
-    from_prior = linear(prior, p.prior_weight)
-    w1, w2, w3, w4 = p.hidden_weights
+class Field:
+    """The ODE of some images. States are [images, n, state]."""
 
-    x = y = p.start[0] * noise + p.start[1] * space.to_state(prior)
-    first = None
-    for scale, shift, row in zip(p.scale, p.shift, table, strict=True):
-        input_scale, evidence, u, v, to_y, to_x = row
-        a, b = scale.split(WIDTHS), shift.split(WIDTHS)
-        h0 = torch.addcmul(b[0], linear(input_scale * y, p.state_weight) + from_prior, a[0]).relu()
+    def __init__(self, program: Program, features: Tensor, logits: Tensor) -> None:
+        self.program = p = program
+        self.log_prior = p.space.log_softmax(logits * p.inverse_temperature)[:, None]
+        normalised = layer_norm(features, features.shape[1:], eps=NORM_EPS)
+        self.gates = linear(normalised, p.gate_weight, p.gate_bias)[:, None]
+        self.from_prior = linear(self.log_prior.exp(), p.prior_weight)
+
+    def start(self, noise: Tensor) -> Tensor:
+        p = self.program
+        return p.start[0] * noise + p.start[1] * p.space.to_state(self.log_prior.exp())
+
+    def slope(
+        self, y: Tensor, scale: Tensor, shift: Tensor, row: Sequence[float]
+    ) -> tuple[Tensor, Tensor | None]:
+        """dx/dlevel at y, and an anchored head's posterior there."""
+        p, (input_scale, evidence, u, v) = self.program, row[:4]
+        a, b, g = scale.split(WIDTHS), shift.split(WIDTHS), self.gates.split(GATE_WIDTHS, dim=2)
+        w1, w2, w3, w4 = p.hidden_weights
+        first = linear(input_scale * y, p.state_weight) + self.from_prior
+        h0 = torch.addcmul(b[0], first, a[0]).relu()
         h1 = torch.addcmul(b[1], linear(h0 * g[0], w1), a[1]).relu()
         h2 = torch.addcmul(b[2], linear(h1 * g[1], w2), a[2]).relu()
         h3 = torch.addcmul(b[3], linear(h2 * g[2], w3), a[3]).relu() + h1
         h4 = torch.addcmul(b[4], linear(h3 * g[3], w4), a[4]).relu() + h0
-        out = linear(h4, p.out_weight, p.out_bias)
-        if p.anchored:
-            posterior = space.softmax(log_prior + evidence * space.spread(y) + out)
-            first = posterior if first is None else first
-            out = space.to_state(posterior)
-        slope = u * y + v * out
-        x, y = x + to_x * slope, x + to_y * slope
-    return y, y if first is None else first
+        net = linear(h4, p.out_weight, p.out_bias)
+        if not p.anchored:
+            return u * y + v * net, None
+        posterior = p.space.softmax(self.log_prior + evidence * p.space.spread(y) + net)
+        return u * y + v * p.space.to_state(posterior), posterior
+
+
+def evaluations(
+    field: Field, noise: Tensor, table: Sequence[Sequence[float]]
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """After each evaluation of the head, the next state and the posterior that it found."""
+    x = y = field.start(noise)
+    for scale, shift, row in zip(field.program.scale, field.program.shift, table, strict=True):
+        slope, posterior = field.slope(y, scale, shift, row)
+        y, x = x + row[4] * slope, x + row[5] * slope
+        yield y, posterior
 
 
 class Reference(Backend):
@@ -74,8 +88,17 @@ class Reference(Backend):
         draws, total = noise.new_empty(noise.shape), torch.zeros_like(logits)
         with torch.autocast(features.device.type, enabled=False):
             for i in slices(len(features), max(1, self.rows // n)):
+                field = Field(self.program, features[i], logits[i])
                 for j in slices(n, self.rows):
-                    inputs = features[i], logits[i], noise[i, j]
-                    draws[i, j], averaged = solve(self.program, *inputs, self.table)
+                    draws[i, j], posterior = self.solve(field, noise[i, j])
+                    averaged = draws[i, j] if posterior is None else posterior
                     total[i] += (averaged + 0 * draws[i, j]).sum(dim=1)
         return draws, total / n, total.is_cpu and not total.isfinite().all()
+
+    def solve(self, field: Field, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The draws, and the posterior at the first evaluation."""
+        states = evaluations(field, noise, self.table)
+        y, posterior = next(states)
+        for y, _ in states:  # noqa: B007
+            pass
+        return y, posterior

@@ -1,4 +1,4 @@
-"""Backend `triton`: packs the weights, picks a tile and launches kernels/head.py."""
+"""Backend `triton`: packs the weights, picks a tile and launches kernels/sampler/head.py."""
 
 import os
 from contextlib import nullcontext

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastflow.metrics import aurc
 from fastflow.model import Model
 from fastflow.sampling import sample_features
-from fastflow.training.head import Encoded
+from fastflow.training.features import Encoded
 
 
 def pick_device(name: str | None) -> torch.device:

@@ -14,9 +14,9 @@ from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
 from fastflow.sampling import sample, sample_features
-from fastflow.training.classifier import train_classifier
-from fastflow.training.fit import fit
-from fastflow.training.head import Encoded
+from fastflow.training.features import Encoded
+from fastflow.training.fit import fit, train_classifier
+from fastflow.training.settings import Settings
 
 SHADES = " .:-=+*#@"
 SHOWN = 3
@@ -32,10 +32,8 @@ def run(args: Namespace) -> None:
     print(f"Training a small CNN, then its head, on {len(train)} handwritten digits.")
     torch.manual_seed(0)
     model = Model(_small_cnn(), range(10), preprocess=Preprocess(8, mean=[0.3], std=[0.4]))
-    sets = (LabelledImages(data, model.attributes) for data in (train, val))
-    train_classifier(
-        model, *sets, epochs=6, batch_size=64, lr=1e-2, flip=False, seed=0, progress=True
-    )
+    sets = [LabelledImages(data, model.attributes) for data in (train, val)]
+    train_classifier(model, sets[0], sets[1], Settings(epochs=6, classifier_lr=1e-2, flip=False))
     fit(model, train, val)
 
     print()

@@ -34,6 +34,7 @@ def build_parser() -> Parser:
     command("demo", "train on handwritten digits, sample, and show the results and the speed")
     _train_options(command("train", "train a classifier and a head, or a head for your classifier"))
     _predict_options(command("predict", "write labels and probabilities as CSV"))
+    _trajectories_options(command("trajectories", "plot an image's paths from noise to label"))
     command("info", "list the backends, and say why one is missing")
     return parser
 
@@ -52,30 +53,60 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=Path, help="a label table, or a folder with one subfolder per class")
     add("--out", type=Path, required=True, metavar="FOLDER", help="where to save the model")
-    add("--label", default="label", metavar="COLUMN", help="the column of labels (default: label)")
+    add("--label", action="append", metavar="COLUMN", help="the labels; repeat for each attribute")
     add("--val", type=Path, help="held-out images, like data (default: 15%% of data)")
     add("--subject", metavar="COLUMN", help="keep each subject's images on one side of that split")
-    add("--classes", nargs="+", metavar="NAME", help="the classes, in the order of the logits")
+    add("--classes", nargs="+", action="append", metavar="NAME", help="in the order of the logits")
+    _common_options(parser)
+
+    group = parser.add_argument_group("the classifier")
+    add = group.add_argument
     add("--backbone", default="resnet18.a1_in1k", help="a timm model (default: %(default)s)")
-    start = parser.add_mutually_exclusive_group().add_argument
-    start("--linear-probe", action="store_true", help="train only the classifier's last layer")
+    start = group.add_mutually_exclusive_group().add_argument
+    start("--linear-probe", action="store_true", help="train only its last layer")
     start("--weights", type=Path, metavar="FILE", help="your trained classifier: train only a head")
     start("--from-scratch", action="store_true", help="download no pretrained weights")
     add("--size", type=count, help="the input's side in pixels (default: the backbone's)")
     add("--resize", type=count, help="the shorter side before the crop (default: the backbone's)")
     for name in ("mean", "std"):
         add(f"--{name}", type=float, nargs=3, metavar="X", help="of RGB (default: the backbone's)")
-    add(
-        "--flip",
-        action=argparse.BooleanOptionalAction,
-        help="train on mirrored images too (default: once val shows that they keep their label)",
-    )
-    add("--epochs", type=count, default=20, help="for the classifier (default: %(default)s)")
-    add("--batch-size", type=count, default=64, help="for the classifier (default: %(default)s)")
-    add("--lr", type=float, help="for the classifier (default: 4e-3 with BatchNorm, else 1e-4)")
-    add("--head-steps", type=count, help="for the head (default: until val stops improving)")
+    add("--epochs", type=count, default=20, help="default: %(default)s")
+    add("--lr", type=float, help="default: in proportion to its weights")
+
+    add = parser.add_argument_group("the head").add_argument
+    add("--method", default="ccfm", choices=["ccfm", "vp", "ve", "edm"], help="default: ccfm")
     add("--no-anchor", action="store_true", help="use the head as published, without the anchor")
-    _common_options(parser)
+    add("--conditioning", default="both", choices=["both", "prediction", "features"])
+    add("--head-steps", type=count, help="default: until val stops improving")
+    add("--finetune", choices=["full", "lora"], help="train the classifier further, with the head")
+    add("--finetune-epochs", type=count, help="default: 10")
+    add("--finetune-lr", type=float, help="for the classifier (default: 0.3 of --lr's)")
+    add("--lora-rank", type=count, help="default: 8")
+    add("--focus", type=float, help="from 0 to 1: weight on the hardest images (default: 0)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--preset", choices=["paper"], help="the published settings, and --no-anchor")
+    add("--augment", choices=["standard", "randaugment", "none"], help="default: standard")
+    either = argparse.BooleanOptionalAction
+    add("--flip", action=either, help="mirror images (default: once val shows that labels stay)")
+    add("--mixed-precision", action=either, help="default: where the device has bfloat16")
+    add("--batch-size", type=count, help="default: 64 images, or 256 rows of features")
+    add("--micro-batch", type=count, help="images in memory at once (default: as many as fit)")
+    add("--workers", type=int, help="processes that read images (default: 0)")
+    add("--logs", type=Path, metavar="FOLDER", help="write TensorBoard logs there")
+
+
+def _trajectories_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", type=Path, nargs="+", metavar="model", help="saved models, one for each panel")
+    add("--image", type=Path, required=True, metavar="FILE")
+    add("--out", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf")
+    add("--label", metavar="ATTRIBUTE", help="default: the model's first")
+    add("-n", "--n", type=count, default=20, help="draws (default: 20)")
+    add("--solver", default="heun", choices=["euler", "heun"], help="default: heun")
+    add("--steps", type=count, default=18, help="default: 18")
+    add("--seed", type=int, default=0, help="for the noise (default: 0)")
+    add("--overwrite", action="store_true", help="replace what is at --out")
 
 
 def _predict_options(parser: argparse.ArgumentParser) -> None:
@@ -84,9 +115,9 @@ def _predict_options(parser: argparse.ArgumentParser) -> None:
     add("inputs", type=Path, nargs="+", metavar="input", help="image files, folders or tables")
     add("--out", type=Path, metavar="FILE", help="the CSV to write (default: standard output)")
     add("-n", "--n", type=count, default=100, help="draws for each image (default: 100)")
-    add("--solver", help="single, euler or heun (default: the method's own)")
+    add("--solver", help="single, euler, heun or dopri5 (default: the method's own)")
     add("--steps", type=count, help="for euler and heun (default: 18)")
-    add("--backend", default="auto", help="auto, torch, cpu or triton")
+    add("--backend", default="auto", help="auto, torch, cpu, triton or cuda")
     add("--precision", default="auto", help="auto, float32, half or float64")
     _common_options(parser)
 

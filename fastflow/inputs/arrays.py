@@ -21,7 +21,7 @@ def as_rows(head: Head, features: Any, logits: Any) -> tuple[Tensor, Tensor]:
             f"the features have shape {list(features.shape)}, but the model needs "
             f"[images, {head.feature_width}]"
         )
-    logits = head.space.widen(logits)
+    logits = head.visible(head.space.widen(logits))
     if features.shape[0] != logits.shape[0]:
         raise ValueError(f"there are {len(features)} rows of features but {len(logits)} of logits")
     return features, logits

@@ -1,15 +1,17 @@
 """Labelled images, from a table, a folder of class folders, or a torch Dataset or DataLoader."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from fastflow.classes import listed, match_labels
 from fastflow.inputs.images import is_clutter, list_images, slices
@@ -82,7 +84,10 @@ def index_labels(labels: Any, attributes: Attributes) -> Tensor:
     columns = []
     for column, classes in zip(array.T, attributes.values(), strict=True):
         if column.dtype.kind in "OU":
-            column = np.array(match_labels([str(cell).strip() for cell in column], classes))
+            texts = ["" if cell is None or cell != cell else str(cell).strip() for cell in column]
+            column = np.array(match_labels(texts, classes))
+        elif column.dtype.kind == "f":
+            column = np.nan_to_num(column, nan=-1)
         lowest = -1 if len(attributes) > 1 else 0
         if (wrong := ~np.isin(column, np.arange(lowest, len(classes)))).any():
             raise ValueError(
@@ -114,14 +119,38 @@ class LabelledImages:
                 "labelled images must be a table, a folder of class folders, a Dataset or a "
                 f"DataLoader, not {type(data).__name__}"
             )
-        self.source = data
+        self.source: Any = data
         self._renumber = _renumbering(data, attributes)
+
+    @cached_property
+    def rows(self) -> Sequence[int] | None:
+        """The indices that `take` counts through, if the data has any."""
+        source: Any = self.source
+        if isinstance(getattr(source, "dataset", source), IterableDataset):
+            return None
+        if not isinstance(source, DataLoader):
+            return range(len(source))
+        # A loader's sampler may be what keeps val out of train. Only its order is dropped.
+        if source.batch_sampler is None:
+            return None
+        if isinstance(source.sampler, DistributedSampler):
+            return range(len(source.dataset))  # type: ignore[arg-type]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            rows = source.sampler if source.batch_size else chain(*source.batch_sampler)
+            return sorted(map(int, rows))
 
     @property
     def count(self) -> int | None:
-        """The number of images, if the data can tell."""
-        rows = self.source.dataset if isinstance(self.source, DataLoader) else self.source
-        return len(rows) if isinstance(rows, Sized) else None
+        return None if self.rows is None else len(self.rows)
+
+    def take(self, positions: Sequence[int]) -> tuple[Any, Tensor]:
+        assert self.rows is not None
+        rows = [self.rows[position] for position in positions]
+        if not isinstance(self.source, DataLoader):
+            return self._collate([self.source[row] for row in rows])
+        images, labels = _pair(self.source.collate_fn([self.source.dataset[row] for row in rows]))
+        return images, self.indices(labels)
 
     def batches(self, size: int) -> Iterator[tuple[Any, Tensor]]:
         if isinstance(self.source, DataLoader):
@@ -131,9 +160,9 @@ class LabelledImages:
                 for part in slices(len(labels), size):
                     yield images[part], labels[part]
         else:
-            yield from DataLoader(self.source, size, collate_fn=self.collate)
+            yield from DataLoader(self.source, size, collate_fn=self._collate)
 
-    def collate(self, rows: Sequence[Any]) -> tuple[list[Any], Tensor]:
+    def _collate(self, rows: Sequence[Any]) -> tuple[list[Any], Tensor]:
         images, labels = zip(*map(_pair, rows), strict=True)
         return list(images), self.indices([np.asarray(label) for label in labels])
 

@@ -62,24 +62,23 @@ def as_items(images: Images) -> Sequence[Any] | Tensor | np.ndarray:
     return list(images)
 
 
-def load_batch(items: Any, preprocess: Preprocess | None, device: torch.device) -> Tensor:
-    """Some entries of `as_items`, as the classifier's input."""
+def read_batch(items: Any, preprocess: Preprocess | None) -> Tensor:
+    """Some entries of `as_items`, as cropped uint8 pixels or as the floats that they are."""
     if not isinstance(items, Tensor | np.ndarray) and _is_float(items[0]):
         if not all(_is_float(item) and item.shape == items[0].shape for item in items):
             raise ValueError("preprocessed float images must all be float and of one shape")
         items = torch.stack([as_tensor(item) for item in items])
     if _is_float(items):
-        batch = as_tensor(items).to(device)
-        _check_preprocessed(batch, preprocess)
-        return batch
+        _check_preprocessed(as_tensor(items), preprocess)
+        return as_tensor(items)
     if preprocess is None:
         raise ValueError(
             "this model does not know its classifier's preprocessing: pass preprocess= to Model, "
             "or give float tensors that you have preprocessed"
         )
-    if not (isinstance(items, Tensor) and _needs_no_crop(items, preprocess)):
-        items = torch.stack(in_parallel(lambda item: read_image(item, preprocess), items))
-    return preprocess.normalise(items.to(device))
+    if isinstance(items, Tensor) and _needs_no_crop(items, preprocess):
+        return items
+    return torch.stack(in_parallel(lambda item: read_image(item, preprocess), items))
 
 
 def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

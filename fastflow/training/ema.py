@@ -12,7 +12,7 @@ M = TypeVar("M", bound=nn.Module)
 class Average(Generic[M]):
     """Averages parameters and BatchNorm statistics alike, since they only fit together."""
 
-    def __init__(self, module: M, decay: float = 0.995) -> None:
+    def __init__(self, module: M, decay: float) -> None:
         self.module = copy.deepcopy(module).eval().requires_grad_(False)
         self.decay = decay
         self.updates = 0

@@ -1,4 +1,4 @@
-"""The head's loss."""
+"""The losses of the head and of the classifier, one for each row."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from fastflow.space import Space
 
 # A classifier that rules the true class out would make the loss infinite.
 LOWEST_LOG_PRIOR = -1e4
+HARDEST = 0.2  # the share of a batch that `focus` favours
 
 
 class Corruption(NamedTuple):
@@ -17,28 +18,50 @@ class Corruption(NamedTuple):
 
     quantiles: Tensor  # [rows, 1], uniform
     noise: Tensor  # [rows, 2, state], normal
+    race: Tensor  # [rows, state], exponential: it draws a stand-in for a missing label
 
     @classmethod
-    def draw(cls, rows: int, space: Space, generator: torch.Generator) -> "Corruption":
-        quantiles = torch.rand(rows, 1, generator=generator)
-        return cls(quantiles, torch.randn(rows, 2, space.width, generator=generator))
+    def draw(cls, rows: int, space: Space) -> "Corruption":
+        noise, race = torch.randn(rows, 2, space.width), torch.empty(rows, space.width)
+        return cls(torch.rand(rows, 1), noise, race.exponential_())
 
 
 def head_loss(
     head: Head, features: Tensor, logits: Tensor, labels: Tensor, corruption: Corruption
 ) -> Tensor:
-    """Each row's loss: the cross-entropy of z if anchored, else the squared error of net."""
+    """The cross-entropy of z if the head is anchored, and else the squared error of net."""
     space, method = head.space, head.method
-    features, logits, quantiles, noise = (
+    features, logits, quantiles, noise, race = (
         tensor.to(head.temperature) for tensor in (features, logits, *corruption)
     )
     labels = labels.to(features.device)
     log_prior = head.log_prior(logits).clamp(min=LOWEST_LOG_PRIOR)
-    truth = space.one_hot(labels).to(log_prior.dtype)
+    # An attribute with no label adds no loss, but the head still needs a likely state there.
+    guesses = space.map(lambda z: z.argmax(dim=1, keepdim=True), log_prior - race.log())
+    prototype = space.to_state(space.one_hot(torch.where(labels < 0, guesses, labels)).to(noise))
     level = method.training_levels(quantiles)
-    x, target = method.corrupt(space.to_state(truth), level, noise.transpose(0, 1))
+    x, target = method.corrupt(prototype, level, noise.transpose(0, 1))
     net = head(x, level, features, log_prior.exp())
     if not method.anchored:
-        return (net - target).square().mean(dim=1)
-    z = log_prior + method.evidence(level) * space.spread(x) + net
-    return -(space.log_softmax(z) * truth).sum(dim=1) / len(space.sizes)
+        return ((net - target).square() * space.per_column(labels >= 0)).mean(dim=1)
+    return cross_entropy(space, log_prior + method.evidence(level) * space.spread(x) + net, labels)
+
+
+def cross_entropy(space: Space, logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
+    truth = space.one_hot(labels.to(logits.device)).to(logits.dtype)
+    if smoothing:
+        truth = space.map(lambda part: part.lerp(part.mean(dim=1, keepdim=True), smoothing), truth)
+    return -(space.log_softmax(logits) * truth).sum(dim=1) / len(space.sizes)
+
+
+def focused_mean(losses: Tensor, focus: float) -> Tensor:
+    """The mean, moved towards that of the hardest rows.
+
+    That second mean bounds the loss of any group that makes up as large a share of the batch,
+    without being told who is in it.
+    """
+    if not focus:
+        return losses.mean()
+    return losses.mean().lerp(
+        losses.topk(max(1, round(HARDEST * len(losses)))).values.mean(), focus
+    )

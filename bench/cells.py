@@ -1,0 +1,120 @@
+"""The cases that the suite times, and who runs each of them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import timm
+import torch
+
+import fastflow
+from bench import peers
+from bench.folded import FoldedHead
+from bench.heads import random_inputs, random_model, randomise
+from fastflow.backends import BACKENDS
+from fastflow.noise import shared_noise
+from fastflow.program import fold
+from fastflow.solvers import schedule
+from fastflow.training.objective import has_bfloat16
+
+SOLVERS = {1: ("single", 1), 4: ("heun", 2), 10: ("heun", 5), 36: ("heun", 18), 101: ("euler", 101)}
+SIZES = {2: (2,), 11: (2, 9), 26: (2,) * 13, 100: (100,)}
+CARD = "CARD-style loop"
+
+
+@dataclass(frozen=True)
+class Cell:
+    images: int = 32
+    n: int = 100
+    nfe: int = 1
+    state: int = 2
+    call: str = "sample_features"
+
+    @property
+    def flops(self) -> int:
+        """Of the head as a dense network, with its gates."""
+        per_draw = 2 * 512 * 256 + 2 * 256 * 128 + 2 * 512 * self.state
+        return 2 * self.images * (self.n * self.nfe * per_draw + 512 * 1152 + 512 * self.state)
+
+
+def grid(device: str) -> list[Cell]:
+    """The target cases, then one axis at a time around them."""
+    base = Cell() if device == "cpu" else Cell(images=1024)
+    cells = [Cell(images) for images in (1, 32, 1024)]
+    cells += [Cell(images, nfe=36) for images in dict.fromkeys((1, 32, base.images))]
+    cells += [replace(base, nfe=nfe) for nfe in SOLVERS]
+    cells += [replace(base, n=n) for n in (1, 1000)]
+    cells += [replace(base, state=state) for state in SIZES]
+    cells += [Cell(1, call="sample"), Cell(32, nfe=36, call="sample")]
+    return list(dict.fromkeys(cells))
+
+
+class Case:
+    """A cell's model and inputs. Each contender is a function of those inputs."""
+
+    def __init__(self, cell: Cell, device: str):
+        self.cell, self.device = cell, torch.device(device)
+        self.solver, self.steps = SOLVERS[cell.nfe]
+        if cell.call == "sample":
+            torch.manual_seed(0)
+            classifier = timm.create_model("resnet18", num_classes=cell.state).eval()
+            self.model = randomise(fastflow.Model(classifier, range(cell.state))).to(device)
+            pixels = torch.randint(256, (cell.images, 3, 224, 224), dtype=torch.uint8)
+            self.inputs = (self.model.preprocess.normalise(pixels).to(device),)
+        else:
+            self.model = random_model(SIZES[cell.state]).to(device)
+            self.inputs = random_inputs(self.model, cell.images)
+
+    def ours(self, backend: str, precision: str):
+        call = getattr(fastflow, self.cell.call)
+        options = {"solver": self.solver, "steps": self.steps, "n": self.cell.n}
+
+        def run(*inputs):
+            result = call(self.model, *inputs, backend=backend, precision=precision, **options)
+            return result.draws, result.probs
+
+        return run
+
+    def backends(self) -> dict:
+        """Every fused backend that runs here, or else the reference, in each of its precisions."""
+        usable = [b for b in BACKENDS.values() if b.missing(self.device) is None]
+        return {
+            f"fastflow {b.name} {precision}": partial(self.ours, b.name, precision)
+            for b in usable[:-1] or usable
+            for precision in b.precisions
+            if precision != "float64"
+        }
+
+    def peers(self) -> dict:
+        """Functions that each build a peer."""
+        on_cpu = self.device.type == "cpu"
+        narrow = torch.float32 if on_cpu else torch.float16
+        levels = self.model.method.levels(self.steps, self.cell.state).float().to(self.device)
+        method = "heun2" if self.solver == "heun" else "euler"
+        builders = {
+            "eager PyTorch": (peers.eager, narrow),
+            "torchdiffeq": (partial(peers.torchdiffeq, levels=levels, method=method), narrow),
+            "torch.compile": (peers.compiled, narrow),
+        }
+        if on_cpu:
+            builders["ONNX Runtime"] = (peers.onnx_runtime, narrow)
+        if on_cpu and has_bfloat16(self.device):
+            builders["torch.compile bfloat16"] = (peers.compiled, torch.bfloat16)
+        built = {name: partial(self._peer, *entry) for name, entry in builders.items()}
+        if self.cell in (Cell(1), Cell(32)):
+            built[CARD] = partial(self._peer, peers.card, narrow, ("euler", 1000))
+        return built
+
+    def _peer(self, build, dtype, solver=None):
+        model, cell = self.model, self.cell
+        evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), cell.state)
+        noise = shared_noise(cell.n, cell.state, 0, self.device, torch.float32)
+        head = FoldedHead(fold(model.head, evaluations), noise, dtype).to(self.device)
+        if cell.call == "sample_features":
+            return peers.in_chunks(build, head, *(tensor.clone() for tensor in self.inputs))
+
+        def encode(images):
+            pooled = model.classifier.forward_head(model.classifier.forward_features(images), True)
+            return pooled, model.classifier.fc(pooled)
+
+        peer = peers.in_chunks(build, head, *encode(*self.inputs))
+        return lambda images: peer(*encode(images))

@@ -1,0 +1,69 @@
+"""The state of an unfinished run, in one safetensors file. docs/formats.md describes it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fastflow.files import atomic
+from fastflow.model import Model
+from fastflow.storage import cpu_copy, describe
+from fastflow.training import parallel
+from fastflow.training.settings import Settings
+
+FORMAT = "fastflow-checkpoint"
+FORMAT_VERSION = 1
+
+Groups = dict[str, dict[str, Tensor]]
+
+
+class Checkpoint:
+    """Only the main process touches the file, so machines need not share a disk."""
+
+    def __init__(self, model: Model, settings: Settings, **run: object) -> None:
+        """`run` says what else must be the same for the file to belong to this run."""
+        self.path = None if settings.checkpoint is None else Path(os.fspath(settings.checkpoint))
+        facts = describe(model) | settings.deciding() | run
+        self.run = json.loads(json.dumps(facts, default=str))
+
+    def write(
+        self, groups: Mapping[str, Mapping[str, Tensor]], progress: Mapping[str, Any]
+    ) -> None:
+        if self.path is None or not parallel.is_main():
+            return
+        flat = {f"{g}/{k}": cpu_copy(t) for g, group in groups.items() for k, t in group.items()}
+        notes = {"format_version": FORMAT_VERSION, "run": self.run, "progress": progress}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(self.path) as draft:
+            save_file(flat, draft, {FORMAT: json.dumps(notes)})
+
+    def read(self) -> tuple[Groups, dict[str, Any]] | None:
+        found = self.path is not None and parallel.is_main() and self.path.exists()
+        return parallel.share(self._read() if found else None)
+
+    def _read(self) -> tuple[Groups, dict[str, Any]]:
+        groups: Groups = {}
+        try:
+            with safe_open(self.path, "pt") as file:
+                notes = json.loads(file.metadata()[FORMAT])
+                for name in file.keys():  # noqa: SIM118
+                    group, key = name.split("/", 1)
+                    groups.setdefault(group, {})[key] = file.get_tensor(name).clone()
+        except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{self.path} is damaged or is not a checkpoint: {error}") from error
+        if notes["format_version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format version {notes['format_version']}, and this fastflow "
+                f"reads version {FORMAT_VERSION}: upgrade fastflow"
+            )
+        if changed := [name for name, value in self.run.items() if notes["run"].get(name) != value]:
+            raise ValueError(
+                f"{self.path} is from a run with other {', '.join(changed)}: repeat that run to "
+                "resume it, or delete the file to start again"
+            )
+        return groups, notes["progress"]

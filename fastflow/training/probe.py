@@ -1,0 +1,61 @@
+"""A linear probe: only the classifier's last layer, fitted on cached features."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fastflow import backbone
+from fastflow.inputs.images import slices
+from fastflow.model import Model
+from fastflow.training.features import Encoded
+from fastflow.training.loss import cross_entropy
+
+RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # penalties on standardised features, of which val picks one
+
+
+def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, Encoded]:
+    """Returns the two sets with the new layer's logits."""
+    assert model.classifier is not None
+    layer = model.classifier.get_submodule(backbone.final_layer(model.classifier, model.space)[0])
+    features = train.features.flatten(0, 1)
+    labels = train.labels.repeat(len(train.features), 1)
+    mean = features.mean(dim=0)
+    deviation = features.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-12)
+    probe = nn.utils.skip_init(nn.Linear, features.shape[1], model.space.width).to(model.device)
+    for parameter in probe.parameters():
+        nn.init.zeros_(parameter)
+
+    def logits(rows: Tensor) -> Tensor:
+        return probe(((rows - mean) / deviation).to(model.device))
+
+    def fit(ridge: float) -> tuple[float, Tensor, Tensor]:
+        def closure() -> Tensor:
+            probe.zero_grad()
+            total = ridge / 2 * probe.get_parameter("weight").square().sum()
+            total.backward()
+            for part in slices(len(features), 65536):
+                share = len(labels[part]) / len(labels)
+                loss = (
+                    share * cross_entropy(model.space, logits(features[part]), labels[part]).mean()
+                )
+                loss.backward()
+                total = total.detach() + loss.detach()
+            return total
+
+        torch.optim.LBFGS(probe.parameters(), max_iter=100, line_search_fn="strong_wolfe").step(
+            closure
+        )
+        with torch.no_grad():
+            weight = probe.get_parameter("weight").cpu() / deviation
+            bias = probe.get_parameter("bias").cpu() - weight @ mean
+            return (
+                cross_entropy(model.space, logits(val.features[0]), val.labels).mean().item(),
+                weight,
+                bias,
+            )
+
+    _, weight, bias = min(map(fit, RIDGES), key=lambda fitted: fitted[0])
+    layer.load_state_dict({"weight": weight.view_as(layer.get_parameter("weight")), "bias": bias})
+    train, val = (replace(data, logits=data.features @ weight.T + bias) for data in (train, val))
+    return train, val

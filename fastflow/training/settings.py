@@ -1,0 +1,88 @@
+"""The options of training, their defaults and their presets. docs/training.md explains each."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from fastflow.checks import positive_integer
+
+AUGMENTATIONS = ("standard", "randaugment", "none")
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {
+        "augment": "randaugment",
+        "batch_size": 128,
+        "epochs": 1000,
+        "lr": 4e-4,
+        "classifier_lr": 5.6e-6,
+        "weight_decay": 1e-5,
+        "ema": 0.999,
+        "smoothing": 0.0,
+    }
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a choice to the stage of training that uses it."""
+
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float = 4e-4
+    weight_decay: float = 0.05
+    ema: float = 0.995
+    seed: int = 0
+
+    augment: str = "standard"
+    flip: bool | None = None
+    views: int = 4
+
+    classifier_lr: float | None = None
+    smoothing: float = 0.05
+    focus: float = 0.0
+    lora_rank: int = 8
+    mixed_precision: bool = True
+    micro_batch: int | None = None
+
+    workers: int = 0
+    progress: bool = True
+    logs: str | os.PathLike[str] | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "epochs", "batch_size", "views", "lora_rank", "micro_batch"):
+            if getattr(self, name) is not None:
+                positive_integer(name, getattr(self, name))
+        rules = {
+            "batch_size": (self.batch_size != 1, "at least 2, for BatchNorm"),
+            "micro_batch": (self.micro_batch != 1, "at least 2, for BatchNorm"),
+            "lr": (self.lr > 0, "above zero"),
+            "classifier_lr": (self.classifier_lr is None or self.classifier_lr > 0, "above zero"),
+            "weight_decay": (self.weight_decay >= 0, "zero or more"),
+            "ema": (0 <= self.ema < 1, "from 0 to below 1"),
+            "smoothing": (0 <= self.smoothing < 1, "from 0 to below 1"),
+            "focus": (0 <= self.focus <= 1, "from 0 to 1"),
+            "seed": (0 <= self.seed < 2**63, "from 0 to 2**63 - 1"),
+            "workers": (self.workers >= 0, "zero or more"),
+            "augment": (self.augment in AUGMENTATIONS, f"one of {', '.join(AUGMENTATIONS)}"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise ValueError(f"{name} must be {rule}, not {getattr(self, name)!r}")
+
+    @classmethod
+    def resolve(cls, preset: str | None, options: Mapping[str, Any]) -> "Settings":
+        """The defaults, then the preset, then the options given."""
+        if preset is not None and preset not in PRESETS:
+            raise ValueError(f"unknown preset {preset!r}: choose from {', '.join(PRESETS)}")
+        names = [field.name for field in fields(cls)]
+        if unknown := [name for name in options if name not in names]:
+            raise TypeError(f"unknown option {unknown[0]!r}: choose from {', '.join(names)}")
+        return cls(**PRESETS.get(preset or "", {}) | dict(options))
+
+    def deciding(self) -> dict[str, Any]:
+        """The settings on which the trained weights depend."""
+        incidental = ("workers", "progress", "logs", "checkpoint")
+        return {name: value for name, value in vars(self).items() if name not in incidental}

@@ -1,0 +1,103 @@
+"""What the validation set decides: the temperature, and which weights to keep."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from fastflow.head import Head
+from fastflow.inputs.images import slices
+from fastflow.training.loss import Corruption, head_loss
+from fastflow.training.seeds import seeded
+
+VALIDATION_ROWS = 6000  # a small validation set is repeated under fresh noise up to this many
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """What `fit` did."""
+
+    temperature: list[float]  # one per attribute
+    losses: dict[int, float]  # the validation loss at each step where it was checked
+    best_step: int  # the step whose weights were kept; 0 is the weights that fit began with
+
+    @property
+    def improved(self) -> bool:
+        return self.best_step > 0
+
+
+def fit_temperature(head: Head, logits: Tensor, labels: Tensor) -> None:
+    """Set the temperatures that give the classifier its best likelihood on these rows."""
+    parts = head.visible(logits).cpu().double().split(head.space.sizes, dim=1)
+    for i, (z, y) in enumerate(zip(parts, labels.cpu().T, strict=True)):
+        z, y = z[y >= 0], y[y >= 0]
+        if head.sees_logits:
+            head.temperature[i] = _best_temperature(z, y)
+
+
+def _best_temperature(logits: Tensor, labels: Tensor) -> float:
+    # A classifier that gets every row right would be given temperature 0 and be sure of
+    # everything. Platt's remedy is to count one more row that it gets wrong.
+    doubt = 1 / (len(labels) + 2)
+    possible = logits.isfinite()
+    logits = torch.where(possible, logits, -1e12)
+    usable = possible.gather(1, labels[:, None])
+
+    def loss(log_temperature: float) -> float:
+        log_p = (logits / math.exp(log_temperature)).log_softmax(dim=1)
+        right = log_p.gather(1, labels[:, None])[usable].sum()
+        anything = ((log_p * possible).sum(dim=1) / possible.sum(dim=1)).sum()
+        return -float((1 - doubt) * right + doubt * anything)
+
+    return math.exp(minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
+
+
+class Validation:
+    """The training loss on validation rows, always under the same noise."""
+
+    def __init__(self, head: Head, labels: Tensor, seed: int) -> None:
+        count = len(labels)
+        self.repeats = min(math.ceil(VALIDATION_ROWS / count), 64)
+        self.rows = torch.arange(count).repeat(self.repeats)
+        self.labels = labels
+        # Each image meets every part of the path, which leaves little noise in the mean.
+        strata = torch.arange(len(self.rows)) // count
+        with seeded(seed):
+            drawn = Corruption.draw(len(self.rows), head.space)
+        self.corruption = drawn._replace(
+            quantiles=(strata[:, None] + drawn.quantiles) / self.repeats
+        )
+
+    @torch.no_grad()
+    def loss(self, head: Head, features: Tensor, logits: Tensor) -> float:
+        parts = []
+        for part in slices(len(self.rows), 1024):
+            rows = self.rows[part]
+            corruption = Corruption(*(tensor[part] for tensor in self.corruption))
+            parts.append(
+                head_loss(head, features[rows], logits[rows], self.labels[rows], corruption)
+            )
+        return torch.cat(parts).mean().item()
+
+
+def is_untrained(head: Head) -> bool:
+    return not head.out.weight.any()
+
+
+def report(head: Head, losses: dict[int, float], best_step: int) -> FitReport:
+    """Warn if training came to nothing. `head` has the weights that were kept."""
+    if is_untrained(head):
+        anchored = head.method.anchored and head.sees_logits
+        effect = ": its probabilities are the classifier's own, with a fitted temperature"
+        message = f"the untrained head{effect if anchored else ''}"
+    else:
+        message = "the model's earlier weights" if best_step == 0 else ""
+    if message:
+        warnings.warn(
+            f"training the head did not lower the validation loss, so fit kept {message}",
+            stacklevel=2,
+        )
+    return FitReport(head.temperature.tolist(), losses, best_step)
