@@ -82,7 +82,9 @@ def test_the_seed_decides_the_weights():
 
     def weights(seed):
         model = head()
-        fastflow.fit_features(model, train, val, seed=seed, **QUICK | {"steps": 50, "lr": 3e-3, "batch_size": 128})
+        fastflow.fit_features(
+            model, train, val, seed=seed, **QUICK | {"steps": 50, "lr": 3e-3, "batch_size": 128}
+        )
         return model.head.out.weight
 
     assert torch.equal(weights(1), weights(1)) and not torch.equal(weights(1), weights(2))

@@ -19,7 +19,8 @@ void read_features(const Program& p, const Job& job, int image, float* scratch) 
   for (int k = 0; k < p.features; ++k) scratch[k] = float((features[k] - mean) * factor);
   for (int k = p.features; k < p.gate.words * Math::kPerWord; ++k) scratch[k] = 0;
   Word* words = job.normalised + std::int64_t(image) * (p.gate.words + kPad);
-  job.steps[image] = Math::encode(p.gate.words, words, [&](int k) { return load(scratch + k); });
+  const auto input = [&](int, int k) { return load(scratch + k); };
+  encode<Math, false, 1>(p.gate.words * Math::kPerWord, input, words, 0, job.steps + image, nullptr);
 }
 
 void read_image(const Program& p, const Job& job, int image, float* scratch) {
@@ -159,24 +160,20 @@ class Solver {
     }
   }
 
-  // Encodes in ⊙ gate, and lists for each group the words that are not 0 in all of its rows.
   template <class Math, int Block, int Stride>
   void gate(const float (*in)[Stride]) {
-    constexpr int words = kWidths[Block - 1] / Math::kPerWord;
     Tile& tile = tile_;
-    for (int r = 0; r < rows_; ++r) {
-      const float* gates = job_.gates + image_[r] * kGates + kOffsets[Block - 1];
-      const auto gated = [&](int k) INLINE_LAMBDA { return load(in[r] + k) * load(gates + k); };
-      tile.steps[r] = Math::encode(words, tile.words[r], gated);
-    }
     for_groups(rows_, [&](int group, int first, auto size) INLINE_LAMBDA {
-      int* end = tile.active[group];
-      for (int k = 0; k < words; k += kLanes) {
-        Words any{};
-        UNROLL for (int r = 0; r < size.value; ++r) any |= load<Words>(tile.words[first + r] + k);
-        end = append_nonzero(end, any & Math::kMagnitude, k);
+      const float* gates[size.value];
+      UNROLL for (int r = 0; r < size.value; ++r) {
+        gates[r] = job_.gates + image_[first + r] * kGates + kOffsets[Block - 1];
       }
-      tile.active_count[group] = int(end - tile.active[group]);
+      const auto gated = [&](int r, int k) INLINE_LAMBDA {
+        return load(in[first + r] + k) * load(gates[r] + k);
+      };
+      tile.active_count[group] = encode<Math, true, size.value>(
+          kWidths[Block - 1], gated, tile.words[first], 512 + kPad, tile.steps + first,
+          tile.active[group]);
     });
   }
 
@@ -287,6 +284,6 @@ void solve(const Program& p, const Job& job, std::int64_t first, int rows, Tile&
 
 #define QUOTE(text) #text
 #define NAME(isa) QUOTE(isa)
-extern const Kernels ISA = {NAME(ISA), kPanel, read_image, condition, solve};
+extern const Kernels ISA = {NAME(ISA), kLanes, kPanel, read_image, condition, solve};
 
 }  // namespace fastflow

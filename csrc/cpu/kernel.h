@@ -26,13 +26,13 @@ constexpr int kPad = 16;
 // leave an int16, and no sum an int32, whatever the weights and features are.
 constexpr float kFixedNorm = 32760.0f;
 
-// What one lane multiplies: a float, or the int16 values of inputs k and k + words.
+// What one lane multiplies: a float, or the int16 values of two inputs.
 using Word = std::uint32_t;
 
 struct Matrix {
-  const Word* data;    // [outputs / panel][words][panel]
+  const Word* data;    // [outputs / panel][inputs][panel], as floats or as int16s
   const float* steps;  // [outputs], the value of one int16 step; only for 16 bits
-  int words;
+  int words;           // that the inputs take
   int outputs;
 };
 
@@ -93,6 +93,7 @@ struct alignas(64) Tile {
 
 struct Kernels {
   const char* name;
+  int lanes;
   int panel;  // outputs per panel of a Matrix
   // `scratch` holds gate.words * 2 floats.
   void (*read_image)(const Program&, const Job&, int image, float* scratch);

@@ -7,64 +7,92 @@
 namespace fastflow {
 namespace {
 
-// encode(count, words, input) writes the values input(0), input(kLanes), ... as words, and returns
-// what one step of them is worth.
+// In both kinds of arithmetic, columns(weights, first, last, out) gives one panel's weights for a
+// word whose inputs are `first` and `last`, and put(row, k, values) writes inputs from k on.
 struct Float32 {
   using Sum = Floats;
   static constexpr int kPerWord = 1;
-  static constexpr Word kMagnitude = 0x7fffffff;
 
-  INLINE static Sum multiply_add(Sum sum, const Word* input, Words weights) {
+  INLINE static void columns(const Word* weights, std::int64_t k, std::int64_t, Ints* out) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[v] = load<Ints>(weights + k * kPanel + v * kLanes);
+  }
+  INLINE static Sum multiply_add(Sum sum, const Word* input, Ints weights) {
     return sum + load<float>(input) * Floats(weights);
   }
   INLINE static Floats value(Sum sum, const float*, int, const Matrix&, int) { return sum; }
-
-  template <class Input>
-  INLINE static float encode(int count, Word* words, Input input) {
-    for (int k = 0; k < count; k += kLanes) store(words + k, input(k));
-    return 1;
-  }
+  INLINE static void put(Word* row, int k, Floats values, float) { store(row + k, values); }
 };
 
+// The instruction multiplies two inputs at once. Pairing their weights here, and not when they are
+// packed, costs a shuffle that six rows share, and lets any two inputs that are on form a pair.
 struct Fixed16 {
   using Sum = Ints;
   static constexpr int kPerWord = 2;
-  static constexpr Word kMagnitude = 0xffffffff;
 
-  INLINE static Sum multiply_add(Sum sum, const Word* input, Words weights) {
-    return add_pair_products(sum, Ints(*input + Words{}), Ints(weights));
+  INLINE static void columns(const Word* weights, std::int64_t first, std::int64_t last, Ints* out) {
+    UNROLL for (int v = 0; v < kPanelVectors / 2; ++v) {
+      const Ints a = load<Ints>(weights + first * (kPanel / 2) + v * kLanes);
+      const Ints b = load<Ints>(weights + last * (kPanel / 2) + v * kLanes);
+      out[2 * v] = zip_low(a, b);
+      out[2 * v + 1] = zip_high(a, b);
+    }
+  }
+  INLINE static Sum multiply_add(Sum sum, const Word* input, Ints weights) {
+    return add_pair_products(sum, Ints(*input + Words{}), weights);
   }
   INLINE static Floats value(Sum sum, const float* steps, int row, const Matrix& w, int output) {
     return __builtin_convertvector(sum, Floats) * (load(w.steps + output) * steps[row]);
   }
-
-  template <class Input>
-  INLINE static float encode(int count, Word* words, Input input) {
-    Floats low_squares{}, high_squares{};
-    for (int k = 0; k < count; k += kLanes) {
-      const Floats low = input(k), high = input(k + count);
-      low_squares += low * low;
-      high_squares += high * high;
-    }
-    // A length that is infinite or NaN makes the step so too, and with it all of the row's outputs.
-    const float length = __builtin_sqrtf(sum_lanes(low_squares + high_squares) + 1e-30f);
-    const float factor = kFixedNorm / length;
-    for (int k = 0; k < count; k += kLanes) {
-      const Words low = Words(round_to_int(input(k) * factor));
-      const Words high = Words(round_to_int(input(k + count) * factor));
-      store(words + k, (low & 0xffff) | (high << 16));
-    }
-    return length * (1 / kFixedNorm);
+  INLINE static void put(Word* row, int k, Floats values, float factor) {
+    store_int16(reinterpret_cast<std::int16_t*>(row) + k, round_to_int(values * factor));
   }
 };
+
+// Writes input(row, k), for k = 0, kLanes, ... below `inputs`, as rows of words, and returns how
+// many words a row takes. If Sparse, inputs that are 0 in every row are left out, and `active`
+// lists the others. Up to a vector of values may be written past the end of each.
+template <class Math, bool Sparse, int Rows, class Input>
+INLINE int encode(int inputs, Input input, Word* words, int stride, float* steps, int* active) {
+  float factors[Rows] = {};
+  if (Math::kPerWord == 2) {
+    Floats squares[Rows] = {};
+    for (int k = 0; k < inputs; k += kLanes) {
+      UNROLL for (int r = 0; r < Rows; ++r) squares[r] += input(r, k) * input(r, k);
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      // A length that is infinite or NaN makes the step so too, and with it the row's outputs.
+      const float length = __builtin_sqrtf(sum_lanes(squares[r]) + 1e-30f);
+      factors[r] = kFixedNorm / length;
+      steps[r] = length * (1 / kFixedNorm);
+    }
+  }
+  int count = 0;
+  for (int k = 0; k < inputs; k += kLanes) {
+    Floats values[Rows];
+    Ints any{};
+    UNROLL for (int r = 0; r < Rows; ++r) any |= Ints(values[r] = input(r, k));
+    const Selection on = Sparse ? select_nonzero(any & 0x7fffffff) : Selection{{}, kLanes};
+    if (Sparse) store(active + count, on.lanes + k);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats kept = Sparse ? permute(values[r], on.lanes) : values[r];
+      Math::put(words + r * stride, count, kept, factors[r]);
+    }
+    count += on.count;
+  }
+  if (Sparse && count % Math::kPerWord) {
+    UNROLL for (int r = 0; r < Rows; ++r) Math::put(words + r * stride, count, Floats{}, 1);
+    active[count++] = 0;
+  }
+  return count / Math::kPerWord;
+}
 
 // A few rows of words.
 struct Group {
   const Word* words;
   int row_stride, word_stride;
   const float* steps;  // for Fixed16
-  const int* active;   // the words to visit, if Sparse
-  int count;           // how many words that is
+  const int* active;   // the inputs in the words, if Sparse
+  int count;           // of words
 };
 
 // Calls finish(row, output, values) for each vector of one panel of the product.
@@ -73,17 +101,15 @@ template <class Math, bool Sparse, int Rows, class Finish>
 INLINE void multiply(const Group& in, const Matrix& w, int panel, const Word* ahead, Finish finish) {
   const Word* weights = w.data + std::int64_t(panel) * w.words * kPanel;
   typename Math::Sum sums[Rows][kPanelVectors] = {};
-  for (int i = 0; i < in.count; ++i) {
-    const std::int64_t k = Sparse ? in.active[i] : i;
+  for (std::int64_t i = 0; i < in.count; ++i) {
+    const std::int64_t first = Math::kPerWord * i, last = first + Math::kPerWord - 1;
+    Ints columns[kPanelVectors];
+    Math::columns(weights, Sparse ? in.active[first] : first, Sparse ? in.active[last] : last, columns);
     if (Sparse) __builtin_prefetch(ahead + 16 * i, 0, 2);
-    Words column[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      column[v] = load<Words>(weights + k * kPanel + v * kLanes);
-    }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Word* input = in.words + r * in.row_stride + k * in.word_stride;
+      const Word* input = in.words + r * in.row_stride + i * in.word_stride;
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums[r][v] = Math::multiply_add(sums[r][v], input, column[v]);
+        sums[r][v] = Math::multiply_add(sums[r][v], input, columns[v]);
       }
     }
   }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 namespace fastflow {
@@ -73,7 +72,7 @@ const T* Sampler::keep(const T* values, std::size_t count, std::size_t zeros) {
 }
 
 Matrix Sampler::pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to) {
-  const int panel = kernels_.panel;
+  const int lanes = kernels_.lanes, panel = kernels_.panel;
   std::vector<float> steps(outputs);
   for (int j = 0; j < outputs; ++j) {
     const float* row = weight + std::int64_t(j) * inputs;
@@ -82,12 +81,16 @@ Matrix Sampler::pack(const float* weight, int outputs, int inputs, int words, bo
     for (int k = 0; k < inputs; ++k) squares += double(row[k]) * row[k];
     const double step = std::sqrt(squares) / kFixedNorm;
     steps[j] = float(step);
-    const auto fixed = [&](int k) { return Word(std::uint16_t(std::lrint(at(k) / step))); };
-    Word* column = to + std::int64_t(j / panel) * words * panel + j % panel;
-    for (int k = 0; k < words; ++k, column += panel) {
-      const float value = at(k);
-      std::memcpy(column, &value, sizeof value);
-      if (half) *column = fixed(k) | fixed(k + words) << 16;
+    Word* start = to + std::int64_t(j / panel) * words * panel;
+    if (half) {
+      // A vector of int16s holds two of outputs, in the order that the zips undo.
+      const int vector = j % panel / lanes, lane = j % lanes;
+      const int place = vector / 2 * 2 * lanes + lane / 4 * 8 + vector % 2 * 4 + lane % 4;
+      auto* column = reinterpret_cast<std::int16_t*>(start) + place;
+      for (int k = 0; k < 2 * words; ++k) column[k * panel] = std::int16_t(std::lrint(at(k) / step));
+    } else {
+      float* column = reinterpret_cast<float*>(start) + j % panel;
+      for (int k = 0; k < words; ++k) column[k * panel] = at(k);
     }
   }
   return {to, keep(steps.data(), outputs), words, outputs};
@@ -107,10 +110,10 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
   p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), evaluations);
 
   // The matrices lie end to end in the order of their use, so that fetching ahead crosses from one
-  // into the next. The gates' are last: they are large enough for the fetches past block 4.
+  // into the next. The gates' are last, and take the fetches past block 4.
   const int per_word = p.half ? 2 : 1;
   const int gate_words = divide_up(p.features, per_word * kPad) * kPad;
-  std::size_t total = std::size_t(gate_words) * kGates + 2 * state * kWidths[0] + 512 * 128;
+  std::size_t total = std::size_t(gate_words) * kGates + 2 * state * kWidths[0];
   for (int i = 0; i < 4; ++i) total += kWidths[i] / per_word * kWidths[i + 1];
   Word* next = storage_.emplace_back().reserve<Word>(total);
   const auto add = [&](const float* weight, int outputs, int inputs, int words, bool half) {

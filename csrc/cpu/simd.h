@@ -46,14 +46,43 @@ INLINE void store(void* to, T value) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+// The lanes of a vector that are not 0, moved to the front.
+struct Selection {
+  Ints lanes;
+  int count;
+};
+
+#if !defined(__AVX512F__)
+// For each mask of lanes, the Selection's indices.
+struct SelectionTable {
+  alignas(64) std::int32_t lanes[1 << kLanes][kLanes] = {};
+  constexpr SelectionTable() {
+    for (int mask = 0; mask < 1 << kLanes; ++mask) {
+      for (int lane = 0, count = 0; lane < kLanes; ++lane) {
+        if (mask >> lane & 1) lanes[mask][count++] = lane;
+      }
+    }
+  }
+  INLINE Selection operator[](int mask) const {
+    return {load<Ints>(lanes[mask]), __builtin_popcount(mask)};
+  }
+};
+constexpr SelectionTable kSelections;
+#endif
+
 // at_least(x, floor) keeps a NaN in x, so that an overflow cannot turn into an answer.
 // add_pair_products(sum, a, b) adds the products of both int16 halves of each lane.
-// append_nonzero(list, bits, first) appends first + i for each lane i that is not 0, and may
-// write a whole vector.
+// zip_low and zip_high interleave the int16s of each 128 bits of two vectors.
 #if defined(__AVX512F__)
 
 INLINE Floats at_least(Floats x, Floats floor) { return _mm512_maskz_max_ps(-1, floor, x); }
 INLINE Ints round_to_int(Floats x) { return Ints(_mm512_maskz_cvtps_epi32(-1, x)); }
+INLINE Ints zip_low(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi16(__m512i(a), __m512i(b))); }
+INLINE Ints zip_high(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi16(__m512i(a), __m512i(b))); }
+INLINE Floats permute(Floats x, Ints lanes) {
+  return _mm512_maskz_permutexvar_ps(-1, __m512i(lanes), x);
+}
+INLINE void store_int16(void* to, Ints x) { store(to, _mm512_maskz_cvtepi32_epi16(-1, __m512i(x))); }
 
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
@@ -65,36 +94,44 @@ INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-INLINE int* append_nonzero(int* list, Words bits, int first) {
+INLINE Selection select_nonzero(Ints x) {
   const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const __mmask16 mask = _mm512_test_epi32_mask(__m512i(bits), __m512i(bits));
-  store(list, _mm512_maskz_compress_epi32(mask, __m512i(lanes + first)));
-  return list + __builtin_popcount(mask);
+  const __mmask16 mask = _mm512_test_epi32_mask(__m512i(x), __m512i(x));
+  return {Ints(_mm512_maskz_compress_epi32(mask, __m512i(lanes))), __builtin_popcount(mask)};
 }
 
-#else
+#elif defined(__AVX2__)
 
-#if defined(__AVX2__)
 INLINE Floats at_least(Floats x, Floats floor) { return _mm256_max_ps(floor, x); }
 INLINE Ints round_to_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
+INLINE Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi16(__m256i(a), __m256i(b))); }
+INLINE Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi16(__m256i(a), __m256i(b))); }
+INLINE Floats permute(Floats x, Ints lanes) { return _mm256_permutevar8x32_ps(x, __m256i(lanes)); }
+INLINE void store_int16(void* to, Ints x) {
+  const __m128i high = _mm256_extracti128_si256(__m256i(x), 1);
+  store(to, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), high));
+}
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
+INLINE Selection select_nonzero(Ints x) { return kSelections[_mm256_movemask_ps(Floats(x != 0))]; }
+
 #else
+
 INLINE Floats at_least(Floats x, Floats floor) { return vmaxq_f32(x, floor); }
 INLINE Ints round_to_int(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE Ints zip_low(Ints a, Ints b) { return Ints(vzip1q_s16(int16x8_t(a), int16x8_t(b))); }
+INLINE Ints zip_high(Ints a, Ints b) { return Ints(vzip2q_s16(int16x8_t(a), int16x8_t(b))); }
+INLINE Floats permute(Floats x, Ints lanes) {
+  return Floats(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(lanes * 0x04040404 + 0x03020100)));
+}
+INLINE void store_int16(void* to, Ints x) { store(to, vmovn_s32(x)); }
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
-  const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
   return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
-#endif
-
-INLINE int* append_nonzero(int* list, Words bits, int first) {
-  UNROLL for (int i = 0; i < kLanes; ++i) {
-    *list = first + i;
-    list += bits[i] != 0;
-  }
-  return list;
+INLINE Selection select_nonzero(Ints x) {
+  return kSelections[vaddvq_s32((x != 0) & Ints{1, 2, 4, 8})];
 }
 
 #endif
