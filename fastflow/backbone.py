@@ -93,17 +93,24 @@ def stand_in(module: nn.Module, training: bool) -> nn.Module:
         state = vars(twins[id(original)])
         state.update({key: redirect(value) for key, value in vars(original).items()})
         state["_modules"] = {key: redirect(child) for key, child in original._modules.items()}
-        state.update(training=training, _compiled_call_impl=None)
+        # Some modules cache values of their weights in a dict, and empty it when told to train.
+        state.update({k: dict(v) for k, v in state.items() if type(v) is dict and k[0] != "_"})
+        state["_compiled_call_impl"] = None
         if "_orig_mod" in state["_modules"]:  # compiled code is tied to the original
             state["forward"] = state["_modules"]["_orig_mod"].__call__
-    return twins[id(module)]
+    twin = twins[id(module)]
+    for mode in dict.fromkeys([True, training]):
+        twin.train(mode)
+    return twin
 
 
 def _pool(features: Tensor, channels_last: bool) -> Tensor:
     """[images, width], averaged over pixels or tokens. A copy, as a ReLU may follow in place."""
     if features.ndim <= 2:
         return features.reshape(len(features), -1).clone()
-    if features.ndim == 3 or channels_last:
+    _, first, second, *rest = features.shape
+    # A square map followed by another size is Swin's layout.
+    if not rest or channels_last or (first == second != rest[-1]):
         return features.flatten(1, -2).mean(dim=1)
     return features.flatten(2).mean(dim=2)
 

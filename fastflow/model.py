@@ -96,6 +96,11 @@ class Model(nn.Module):
         return self.attributes if len(self.attributes) > 1 else next(iter(self.attributes.values()))
 
     @property
+    def last_layer(self) -> str | None:
+        """The name of the layer that makes the logits, unless the features come from another."""
+        return self._layer if self.feature_layer is None else None
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters(), torch.empty(0)).device
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastflow import architectures, backbone
 from fastflow.files import atomic, refuse_existing
 from fastflow.model import Model
+from fastflow.weights import cpu_copy, load_weights, plain_name
 
 FORMAT = "fastflow-model"
 FORMAT_VERSION = 1
@@ -43,15 +44,10 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
-def cpu_copy(tensor: Tensor) -> Tensor:
-    """A copy that safetensors takes: it refuses tied or strided weights."""
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
-
-
 def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> None:
     folder = Path(location)
     data = safetensors.torch.save(
-        {_saved_name(k): cpu_copy(t) for k, t in model.state_dict().items()}
+        {plain_name(k): cpu_copy(t) for k, t in model.state_dict().items()}
     )
     # The weights go under a name of their own. Replacing the config, which names them, is then
     # the one step that switches from the old model to the new.
@@ -101,14 +97,9 @@ def load(
         model = _assemble(config, classifier, path.parent)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: a field is missing or wrong ({error})") from error
-    names = {_saved_name(name): name for name in model.state_dict()}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        tensor.data = tensor.data.to(weights.get(_saved_name(name), tensor).dtype)
-    try:
-        model.load_state_dict({names.get(name, name): tensor for name, tensor in weights.items()})
-    except RuntimeError as error:
-        detail = " ".join(str(error).split("\n", 1)[-1].split())
-        raise ValueError(f"the weights in {folder} do not fit this model: {detail:.300}") from error
+        tensor.data = tensor.data.to(weights.get(plain_name(name), tensor).dtype)
+    load_weights(model, weights, f"the weights in {folder} do not fit this model")
     return model.to(device).eval()
 
 
@@ -165,11 +156,6 @@ def _describe_classifier(model: Model) -> architectures.Recipe | None:
     shape = (preprocess.channels, *preprocess.size) if preprocess else (3, 224, 224)
     custom = {"library": "custom", "name": type(model.classifier).__qualname__}
     return architectures.find_recipe(model.classifier, shape) or custom
-
-
-def _saved_name(name: str) -> str:
-    """A weight's name without the wrappers that torch.compile puts around parts of a model."""
-    return name.replace("._orig_mod.", ".")
 
 
 def _weights_name(data: bytes) -> str:

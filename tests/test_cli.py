@@ -129,6 +129,7 @@ def test_val_is_split_by_subject_before_any_training(photos, tmp_path, monkeypat
             "train {photos}/train --weights {photos}/val.csv --classes blue red --out m",
             "state dict",
         ),
+        ("train {photos}/train --linear-probe --epochs 3 --out m", "--epochs has no effect"),
         ("predict {photos} {photos}/val", "not a saved model"),
         ("predict {trained} none.jpg", "none.jpg does not exist"),
         ("predict {trained} {photos}/val --out {photos}/val.csv", "--overwrite"),
@@ -151,7 +152,7 @@ def test_several_labels_with_diffusion_and_lora(photos, tmp_path, capsys):
     (tmp_path / "t.csv").write_text("\n".join(map(",".join, zip(lines, sizes, strict=True))))
     data = [tmp_path / "t.csv", "--root", photos, "--label", "colour", "--label", "size"]
     options = ["--from-scratch", "--epochs", 2, "--method", "edm", "--finetune", "lora"]
-    assert run("train", *data, *SMALL, *options, "--out", tmp_path / "m") == 0
+    assert run("train", *data, *SMALL[:4], *options, "--out", tmp_path / "m") == 0
     assert len(list((tmp_path / "m").iterdir())) == 2 and "size, on" in capsys.readouterr().out
     image = photos / "val/red/1.png"
     assert run("predict", tmp_path / "m", image, "--solver", "dopri5", "-n", 2) == 0

@@ -12,7 +12,7 @@ import timm
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import fastflow
 from fastflow.inputs.datasets import LabelledImages
@@ -143,6 +143,9 @@ def test_another_runs_checkpoint_is_refused(photos, tmp_path, monkeypatch):
     interrupted(monkeypatch, Trainer, "train_step", photos, tmp_path)
     with pytest.raises(ValueError, match="run with other epochs"):
         train(photos, tmp_path, epochs=5)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="other starting weights"):
+        patch.setattr(torch, "manual_seed", lambda _: torch.default_generator.manual_seed(1))
+        train(photos, tmp_path)
     path = tmp_path / "run.safetensors"
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(ValueError, match=r"run\.safetensors is damaged"):
@@ -184,7 +187,17 @@ def test_a_loaders_sampler_keeps_val_out_of_train():
     data = TensorDataset(torch.arange(10.0)[:, None], torch.arange(10) % 2)
     loader = DataLoader(data, batch_size=3, sampler=SubsetRandomSampler([7, 2, 5, 4]))
     images = LabelledImages(loader, {"label": ["a", "b"]})
-    assert images.take(range(images.count))[0].flatten().tolist() == [2, 4, 5, 7]
+    assert images.take(images.rows)[0].flatten().tolist() == [2, 4, 5, 7]
+
+
+def test_a_balancing_sampler_balances_each_epoch_and_loses_no_image():
+    labels = (torch.arange(200) < 20).long()
+    sampler = WeightedRandomSampler(1 + 8.0 * labels, 200)
+    loader = DataLoader(TensorDataset(torch.zeros(200, 1), labels), 8, sampler=sampler)
+    images = LabelledImages(loader, {"label": ["a", "b"]})
+    epochs = [images.epoch(0, index) for index in (0, 0, 1)]
+    assert images.count == 200 and 0.4 < labels[epochs[0]].float().mean() < 0.6
+    assert list(epochs[0]) == list(epochs[1]) and set(epochs[0]) != set(epochs[2])
 
 
 @pytest.mark.parametrize("label, mirrors", [("side", False), ("height", True)])

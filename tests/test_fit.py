@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 import fastflow
-from fastflow.inputs.datasets import LabelledImages
+from fastflow.inputs.datasets import LabelledImages, index_labels
 from fastflow.metrics import aurc
 from fastflow.training.ema import Average
 from fastflow.training.split import split_rows
@@ -123,7 +123,8 @@ def test_fit_takes_every_kind_of_data(photos, kind):
 
 def test_a_class_missing_from_a_folder_shifts_no_index(photos, tmp_path):
     shutil.copytree(photos / "val/red", tmp_path / "red")
-    for data in (tmp_path, Subset(ImageFolder(tmp_path), range(5))):
+    folder = ImageFolder(tmp_path)
+    for data in (tmp_path, Subset(folder, range(5)), folder + folder):
         ((_, labels),) = LabelledImages(data, {"colour": ["blue", "red"]}).batches(100)
         assert labels.unique().tolist() == [1]
 
@@ -164,6 +165,19 @@ def test_val_must_be_held_out(photos):
 def test_bad_arrays_are_named(spoil, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fastflow.fit_features(head(), spoil(*only_in_features(30)), spoil(*only_in_features(30)))
+
+
+def test_folders_with_other_names_are_not_matched_by_position(photos):
+    with pytest.raises(ValueError, match="no class for the labels 'blue', 'red'"):
+        LabelledImages(ImageFolder(photos / "val"), {"colour": ["warm", "cold"]})
+
+
+def test_columns_of_labels_are_matched_by_name_and_minus_one_is_never_guessed():
+    attributes = {"a": ["-1", "1"], "b": ["-1", "1"]}
+    labels = pd.DataFrame({"b": [-1], "a": [1]})
+    assert index_labels(labels.astype(str), attributes).tolist() == [[1, 0]]
+    with pytest.raises(ValueError, match="'-1' is also a class"):
+        index_labels(labels, attributes)
 
 
 def test_a_split_keeps_subjects_together_and_classes_on_both_sides():

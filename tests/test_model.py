@@ -66,6 +66,21 @@ def test_the_classifier_is_left_as_it_was(photos):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_layer_with_its_channels_last():
+    swin = torchvision.models.SwinTransformer([4, 4], 16, [1, 1], [1, 1], [2, 2], num_classes=2)
+    model = fastflow.Model(swin, ["a", "b"], preprocess=PREPROCESS, feature_layer="norm")
+    assert model.head.feature_width == 32
+
+
+def test_a_classifier_that_caches_its_weights_sees_new_ones():
+    classifier, images = timm.create_model("levit_128s", num_classes=2), torch.randn(1, 3, 224, 224)
+    model = fastflow.Model(classifier, ["a", "b"])
+    with torch.no_grad():
+        for parameter in classifier.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        torch.testing.assert_close(model.encode(images)[1], classifier.train().eval()(images))
+
+
 @pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel])
 def test_wrappers_are_removed(wrap):
     classifier = TinyNet()

@@ -16,6 +16,8 @@ VARIANTS = {
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "semicolons": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
     "title and blanks": ("Labels, second round\n,\n\n" + CLEAN + ",\n\n").encode(),
+    "quoted": '"file";"label"\n"img/é 1.jpg";"NA"\n"img/2.jpg";"None"\n'.encode(),
+    "a title like a column": ("Label,\n" + CLEAN).encode(),
     "backslashes": CLEAN.replace("/", "\\").encode(),
     "retyped header": CLEAN.replace("file,label", " File , LABEL").encode(),
     "joined files": CLEAN.replace("img/2", "file,label\nimg/2").encode(),

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from fastflow.classes import listed
 from fastflow.inputs.preprocess import Preprocess, from_timm
 from fastflow.model import Model
+from fastflow.weights import load_weights, plain_name
 
 DROP_PATH = 0.1
 
@@ -40,11 +41,7 @@ def build_model(args: Namespace, attributes: dict[str, list[str]]) -> Model:
     except TypeError:  # it has no residual blocks to drop
         classifier = build()
     if weights is not None:
-        try:
-            classifier.load_state_dict(weights)
-        except RuntimeError as error:
-            detail = " ".join(str(error).split("\n", 1)[-1].split())
-            raise ValueError(f"{args.weights} is not a {args.backbone}: {detail:.200}") from error
+        load_weights(classifier, weights, f"{args.weights} is not a {args.backbone}")
     chosen = {
         name: getattr(args, name) for name in ("resize", "mean", "std") if getattr(args, name)
     }
@@ -75,4 +72,4 @@ def _read_weights(args: Namespace) -> dict[str, torch.Tensor]:
             f"{args.weights} is not a state dict: save the classifier's state_dict() with "
             "safetensors or torch.save"
         ) from error
-    return {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()}
+    return {plain_name(name): tensor for name, tensor in weights.items()}

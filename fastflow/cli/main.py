@@ -70,7 +70,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--resize", type=count, help="the shorter side before the crop (default: the backbone's)")
     for name in ("mean", "std"):
         add(f"--{name}", type=float, nargs=3, metavar="X", help="of RGB (default: the backbone's)")
-    add("--epochs", type=count, default=20, help="default: %(default)s")
+    add("--epochs", type=count, help="default: 20")
     add("--lr", type=float, help="default: in proportion to its weights")
 
     add = parser.add_argument_group("the head").add_argument
@@ -80,7 +80,11 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--head-steps", type=count, help="default: until val stops improving")
     add("--finetune", choices=["full", "lora"], help="train the classifier further, with the head")
     add("--finetune-epochs", type=count, help="default: 10")
-    add("--finetune-lr", type=float, help="for the classifier (default: 0.3 of --lr's)")
+    add(
+        "--finetune-lr",
+        type=float,
+        help="for the classifier (default: in proportion to its weights)",
+    )
     add("--lora-rank", type=count, help="default: 8")
     add("--focus", type=float, help="from 0 to 1: weight on the hardest images (default: 0)")
 

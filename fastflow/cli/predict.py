@@ -1,7 +1,6 @@
 """`fastflow predict`: from image files to a CSV of labels and probabilities."""
 
 import csv
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -22,9 +21,6 @@ from fastflow.model import Model
 from fastflow.result import Result
 from fastflow.sampling import sample
 from fastflow.storage import load
-
-# What a spreadsheet would run as a formula. A plain number, such as the class -1, is harmless.
-FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]")
 
 
 def run(args: Namespace) -> int:
@@ -108,6 +104,4 @@ def _output(path: Path | None) -> Iterator[TextIO]:
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.8g}"
-    return f"'{value}" if FORMULA.match(str(value)) else str(value)
+    return f"{value:.8g}" if isinstance(value, float) else tables.escape(str(value))

@@ -24,6 +24,7 @@ from fastflow.training.settings import Settings
 from fastflow.training.split import split_rows
 
 VAL_SHARE = 0.15
+EPOCHS = 20
 CHECKPOINTS = "fastflow-checkpoints"  # in --out, until the model is saved
 PAPER_CLASSIFIER_LR = 3e-4
 
@@ -36,6 +37,7 @@ def run(args: Namespace) -> None:
         raise ValueError(
             "give each --label once, and --classes once for each of them or not at all"
         )
+    _refuse_unused(args)
     first, second = _settings(args)
     check_destination(args.out, args.overwrite)
     # A folder that cannot be written should fail now, not after the training.
@@ -74,6 +76,20 @@ def run(args: Namespace) -> None:
         print(f"saved to {args.out}")
 
 
+def _refuse_unused(args: Namespace) -> None:
+    """An option for a stage that will not run is a mistake that should not pass in silence."""
+    unused = {
+        ("epochs", "lr"): (args.weights or args.linear_probe, "with --weights or --linear-probe"),
+        ("finetune_epochs", "finetune_lr"): (not args.finetune, "without --finetune"),
+        ("head_steps",): (args.finetune, "with --finetune: use --finetune-epochs"),
+        ("lora_rank",): (args.finetune != "lora", "without --finetune lora"),
+    }
+    for names, (idle, reason) in unused.items():
+        for name in names:
+            if idle and getattr(args, name) is not None:
+                raise ValueError(f"--{name.replace('_', '-')} has no effect {reason}")
+
+
 def _settings(args: Namespace) -> tuple[Settings, Settings]:
     """For the classifier, and then for the head."""
 
@@ -87,7 +103,7 @@ def _settings(args: Namespace) -> tuple[Settings, Settings]:
     rate = PAPER_CLASSIFIER_LR if args.preset and args.lr is None else args.lr
     head = {"steps": args.head_steps, "epochs": args.finetune_epochs, "focus": args.focus}
     return (
-        stage("classifier", epochs=args.epochs, classifier_lr=rate),
+        stage("classifier", epochs=args.epochs or EPOCHS, classifier_lr=rate),
         stage("head", classifier_lr=args.finetune_lr, lora_rank=args.lora_rank, **head),
     )
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from fastflow.classes import listed, match_labels
 from fastflow.inputs.images import is_clutter, list_images, slices
@@ -19,6 +19,8 @@ from fastflow.inputs.tables import read_table
 
 Attributes = Mapping[str, Sequence[str]]
 Location = str | os.PathLike[str]
+
+SAMPLER_DRAWS = 20  # epochs of a random sampler, which by then has drawn nearly all that it can
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def label_columns(label: str | Sequence[str] | None, attributes: Attributes) -> 
 
 def index_labels(labels: Any, attributes: Attributes) -> Tensor:
     """Class indices or names, one column per attribute, as [images, attributes] indices."""
+    if set(map(str, getattr(labels, "columns", ()))) == set(attributes):
+        labels = labels.rename(columns=str)[list(attributes)]
     array = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
     if array.ndim == 1:
         array = array[:, None]
@@ -86,6 +90,11 @@ def index_labels(labels: Any, attributes: Attributes) -> Tensor:
         if column.dtype.kind in "OU":
             texts = ["" if cell is None or cell != cell else str(cell).strip() for cell in column]
             column = np.array(match_labels(texts, classes))
+        elif "-1" in classes and (column == -1).any():
+            raise ValueError(
+                "the number -1 marks a missing label, but '-1' is also a class: pass the labels as "
+                "text, with astype(str)"
+            )
         elif column.dtype.kind == "f":
             column = np.nan_to_num(column, nan=-1)
         lowest = -1 if len(attributes) > 1 else 0
@@ -120,33 +129,52 @@ class LabelledImages:
                 f"DataLoader, not {type(data).__name__}"
             )
         self.source: Any = data
-        self._renumber = _renumbering(data, attributes)
+        self._names = _own_classes(data, attributes)
+        self._weighted = False
 
     @cached_property
     def rows(self) -> Sequence[int] | None:
-        """The indices that `take` counts through, if the data has any."""
-        source: Any = self.source
+        """The indices of the images, if the data has any."""
+        source = self.source
         if isinstance(getattr(source, "dataset", source), IterableDataset):
             return None
         if not isinstance(source, DataLoader):
             return range(len(source))
-        # A loader's sampler may be what keeps val out of train. Only its order is dropped.
         if source.batch_sampler is None:
             return None
         if isinstance(source.sampler, DistributedSampler):
             return range(len(source.dataset))  # type: ignore[arg-type]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            rows = source.sampler if source.batch_size else chain(*source.batch_sampler)
-            return sorted(map(int, rows))
+        # A loader's sampler may be what keeps val out of train, so only what it draws counts.
+        found: set[int] = set()
+        for attempt in range(SAMPLER_DRAWS):
+            drawn = self._draw(attempt)
+            if found.issuperset(drawn) and not self._weighted:
+                break
+            found.update(drawn)
+            self._weighted |= attempt > 0 or len(drawn) > len(found)
+        return sorted(found)
 
     @property
     def count(self) -> int | None:
         return None if self.rows is None else len(self.rows)
 
-    def take(self, positions: Sequence[int]) -> tuple[Any, Tensor]:
+    def epoch(self, seed: int, index: int) -> np.ndarray:
+        """`count` rows in a random order: each once, or as a loader's sampler favours them."""
         assert self.rows is not None
-        rows = [self.rows[position] for position in positions]
+        generator, rows = np.random.default_rng([seed, index]), self.rows
+        if self._weighted:
+            rows = self._draw(int(generator.integers(2**62)))
+        return np.resize(generator.permutation(rows), len(self.rows))
+
+    def _draw(self, seed: int) -> list[int]:
+        loader = self.source
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return list(
+                map(int, loader.sampler if loader.batch_size else chain(*loader.batch_sampler))
+            )
+
+    def take(self, rows: Sequence[int]) -> tuple[Any, Tensor]:
         if not isinstance(self.source, DataLoader):
             return self._collate([self.source[row] for row in rows])
         images, labels = _pair(self.source.collate_fn([self.source.dataset[row] for row in rows]))
@@ -167,8 +195,8 @@ class LabelledImages:
         return list(images), self.indices([np.asarray(label) for label in labels])
 
     def indices(self, labels: Any) -> Tensor:
-        if self._renumber is not None:
-            return self._renumber[torch.as_tensor(np.asarray(labels)).reshape(-1, 1)]
+        if self._names is not None and np.asarray(labels).dtype.kind in "iu":
+            labels = np.array(self._names)[np.asarray(labels)]
         return index_labels(labels, self.attributes)
 
 
@@ -178,21 +206,24 @@ def _pair(item: Any) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-def _renumbering(data: Any, attributes: Attributes) -> Tensor | None:
-    """The model's index for each class of an ImageFolder, which numbers the folders it finds."""
-    while not hasattr(data, "classes") and hasattr(data, "dataset"):
-        data = data.dataset
-    if (
-        len(attributes) > 1
-        or not hasattr(data, "classes")
-        or getattr(data, "target_transform", None)
-    ):
+def _own_classes(data: Any, attributes: Attributes) -> list[str] | None:
+    """What a data set's numbers stand for, if it says. An ImageFolder numbers what it finds."""
+    classes = next(iter(attributes.values()))
+    if len(attributes) > 1 or getattr(data, "target_transform", None):
         return None
-    (classes,) = attributes.values()
+    if isinstance(data, ConcatDataset):
+        first, *others = (_own_classes(member, attributes) for member in data.datasets)
+        if any(other != first for other in others):
+            raise ValueError("the data sets in a ConcatDataset must number their classes alike")
+        return first
+    if not hasattr(data, "classes"):
+        return _own_classes(data.dataset, attributes) if hasattr(data, "dataset") else None
     names = [str(name) for name in data.classes]
     try:
-        return torch.tensor(match_labels(names, classes))
-    except ValueError:
-        if len(names) == len(classes) and not set(names) & set(classes):
-            return None  # the same classes under other names
-        raise
+        match_labels(names, classes)
+    except ValueError as error:
+        if list(classes) == [str(i) for i in range(len(names))]:
+            return None  # the model's classes are the numbers themselves
+        advice = "Name them alike, or give the data set a target_transform to the model's indices"
+        raise ValueError(f"{error}. {advice}") from None
+    return names

@@ -3,12 +3,15 @@
 import csv
 import io
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from fastflow.classes import listed, spelling
 
@@ -21,6 +24,8 @@ FILE_COLUMNS = (
     *("image", "image_path", "image_name", "image_id", "img"),
 )
 HEADER_ROWS = 30  # how far down the header may be, below titles and notes
+# What a spreadsheet would run as a formula. A plain number, such as the class -1, is harmless.
+FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]")
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -32,15 +37,43 @@ class Table:
     source: str
     folder: Path
     header: list[str]
-    rows: list[list[str]]
-    lines: list[int]
+    columns: Sequence[Any]  # tuples of text, or a DataFrame's Series
+    lines: Sequence[int]
 
     def column(self, name: str) -> list[str]:
+        cells = self._cells(name)
+        if isinstance(cells, tuple):
+            return list(cells)
+        codes, values = cells.factorize()
+        return np.array([*map(_text, values), ""], object)[codes].tolist()
+
+    def numbers(self, name: str) -> np.ndarray:
+        """For a column of values up to 1, where a comma can only be the decimal mark."""
+        if getattr(self._cells(name), "dtype", np.dtype(object)).kind == "f":
+            return self._cells(name).to_numpy(float, na_value=np.nan)
+        values = []
+        for line, cell in zip(self.lines, self.filled(name), strict=True):
+            try:
+                values.append(
+                    float(cell.rstrip("% ").replace(",", ".")) / (100 if "%" in cell else 1)
+                )
+            except ValueError:
+                raise ValueError(f"{self.source}, row {line}: {cell!r} is not a number") from None
+        return np.array(values)
+
+    def select(self, rows: list[int]) -> "Table":
+        columns = [
+            tuple(cells[row] for row in rows) if isinstance(cells, tuple) else cells.iloc[rows]
+            for cells in self.columns
+        ]
+        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
+
+    def _cells(self, name: str) -> Any:
         found = _find(self.header, name)
         if len(found) != 1:
             problem = "several columns" if found else "no column"
             raise ValueError(f"{self.source} has {problem} {name!r}: it has {listed(self.header)}")
-        return [row[found[0]] for row in self.rows]
+        return self.columns[found[0]]
 
     def filled(self, name: str) -> list[str]:
         cells = self.column(name)
@@ -64,28 +97,43 @@ class Table:
 
 
 def read_table(source: "str | os.PathLike[str] | pandas.DataFrame", keys: Sequence[str]) -> Table:
-    """Read the table whose header is the first row to name one of `keys`."""
+    """Read the table whose header is the row that names most of `keys`."""
     if not isinstance(source, str | os.PathLike):
-        cells = source.astype(object).where(source.notna(), None).to_numpy().tolist()
-        rows = [[_text(cell) for cell in row] for row in cells]
-        header = [_text(name) for name in source.columns]
-        return Table("the DataFrame", Path(), header, rows, list(range(len(rows))))
+        columns = [source.iloc[:, i] for i in range(source.shape[1])]
+        header = list(map(_text, source.columns))
+        return Table("the DataFrame", Path(), header, columns, range(len(source)))
 
-    path = Path(source)
-    wanted = set(map(spelling, keys))
+    path, wanted = Path(source), set(map(spelling, keys))
+    best: tuple[int, list[str], Rows] = (0, [], iter(()))
     widest: list[str] = []
     try:
         for numbered in _readings(path):
-            body = ((line, row) for line, row in numbered if any(row))
-            for _, row in islice(body, HEADER_ROWS):
-                names = [cell.lstrip("# ") if i == 0 else cell for i, cell in enumerate(row)]
-                if wanted.intersection(map(spelling, names)):
-                    return _table(path, names, list(body))
+            body: Rows = ((line, row) for line, row in numbered if any(row))
+            top: list[tuple[int, list[str]]] = []
+            try:
+                top.extend(islice(body, HEADER_ROWS))
+            except csv.Error as error:  # quotes that make sense only under another separator
+                body = _failing(error)
+            for i, (_, row) in enumerate(top):
+                names = [row[0].lstrip("# "), *row[1:]]
+                spelt = set(map(spelling, names))
+                # A title may be the name of a column, but it stands alone in its row.
+                fit = 4 * len(wanted & spelt) + 2 * bool(spelt & set(FILE_COLUMNS))
+                fit += sum(map(bool, names)) > 1
+                if wanted & spelt and fit > best[0]:
+                    best = fit, names, chain(top[i + 1 :], body)
                 widest = max(widest, row, key=len)
+        if best[0]:
+            return _table(path, best[1], list(best[2]))
     except (csv.Error, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not a readable table: {error}") from error
     found = f"its header seems to be {listed(widest)}" if widest else "it is empty"
     raise ValueError(f"{path} has no column {' or '.join(map(repr, keys[:3]))}: {found}")
+
+
+def _failing(error: Exception) -> Rows:
+    yield from ()
+    raise error
 
 
 def _readings(path: Path) -> Iterator[Rows]:
@@ -100,9 +148,13 @@ def _readings(path: Path) -> Iterator[Rows]:
 
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
     for separator in ",;\t| ":
-        lines = io.StringIO(text, newline=None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        yield ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+        yield _split(text, separator)
+
+
+def _split(text: str | None, separator: str) -> Rows:
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
 
 
 def _table(path: Path, header: list[str], body: list[tuple[int, list[str]]]) -> Table:
@@ -122,12 +174,23 @@ def _table(path: Path, header: list[str], body: list[tuple[int, list[str]]]) -> 
                 "A cell that holds the separator needs quotes"
             )
     rows = [row + [""] * (len(header) - len(row)) for _, row in body]
-    return Table(str(path), path.parent, header, rows, [line for line, _ in body])
+    return Table(
+        str(path), path.parent, header, list(zip(*rows, strict=False)), [line for line, _ in body]
+    )
 
 
 def _find(header: Sequence[str], name: str) -> list[int]:
     exact = [i for i, cell in enumerate(header) if cell == name]
     return exact or [i for i, cell in enumerate(header) if spelling(cell) == spelling(name)]
+
+
+def escape(text: str) -> str:
+    """Text that a spreadsheet leaves as text."""
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
 
 
 def _text(cell: object) -> str:

@@ -57,9 +57,8 @@ def in_order(model: Model, data: LabelledImages, settings: Settings) -> Iterable
     """Every image once, as it is."""
     model.require_classifier()
     size = model.batch_size()
-    if data.count is None:
+    if (rows := data.rows) is None:
         return _stream(data, model.preprocess, size, settings.seed)
-    rows = range(data.count)
     plan = [(rows[part], (settings.seed, part.start)) for part in slices(len(rows), size)]
     return Batches(data, model.preprocess, plan).load(settings, model.device)
 

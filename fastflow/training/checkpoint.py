@@ -12,9 +12,10 @@ from torch import Tensor
 
 from fastflow.files import atomic
 from fastflow.model import Model
-from fastflow.storage import cpu_copy, describe
+from fastflow.storage import describe
 from fastflow.training import parallel
 from fastflow.training.settings import Settings
+from fastflow.weights import cpu_copy, digest
 
 FORMAT = "fastflow-checkpoint"
 FORMAT_VERSION = 1
@@ -25,10 +26,17 @@ Groups = dict[str, dict[str, Tensor]]
 class Checkpoint:
     """Only the main process touches the file, so machines need not share a disk."""
 
-    def __init__(self, model: Model, settings: Settings, **run: object) -> None:
-        """`run` says what else must be the same for the file to belong to this run."""
+    def __init__(
+        self, model: Model, settings: Settings, last_layer: str | None = None, **run: object
+    ) -> None:
+        """`run` says what else must be the same for the file to belong to this run.
+
+        A script may give its classifier a new, random `last_layer` each time that it starts.
+        """
         self.path = None if settings.checkpoint is None else Path(os.fspath(settings.checkpoint))
         facts = describe(model) | settings.deciding() | run
+        if self.path:
+            facts["starting weights"] = digest(model.require_classifier(), without=last_layer)
         self.run = json.loads(json.dumps(facts, default=str))
 
     def write(

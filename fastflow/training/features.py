@@ -52,6 +52,10 @@ def encode(
             logits.append(torch.stack([pair[1] for pair in encoded]).float().cpu())
             labels.append(batch_labels)
             bar.update(len(pixels))
+    if not labels:
+        raise ValueError(
+            "the data gave no images: it must not be empty, and must allow many passes"
+        )
     return Encoded(torch.cat(features, dim=1), torch.cat(logits, dim=1), torch.cat(labels))
 
 
@@ -64,6 +68,8 @@ def check_encoded(model: Model, name: str, data: Encoded) -> None:
     for attribute, labels in zip(model.attributes, data.labels.T, strict=True):
         if (labels < 0).all():
             raise ValueError(f"{name} has no label for {attribute!r}")
+        if name == "train" and len(labels[labels >= 0].unique()) == 1:
+            raise ValueError(f"train has only one class of {attribute!r}")
 
     # A softmax applied twice would give flat, wrong probabilities and no other sign.
     low, high = data.logits.aminmax()

@@ -1,7 +1,6 @@
 """`fit` and `fit_features`."""
 
 import copy
-import hashlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -93,12 +92,8 @@ def cache_features(
     model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
 ) -> tuple[Encoded, Encoded]:
     """The frozen classifier's view of both sets. It is the slow part, and so the checkpoint."""
-    run = {"stage": "features", "data": survey_both(model, train, val, settings)}
-    if settings.checkpoint:
-        weights = model.require_classifier().state_dict().values()
-        parts = (digest for tensor in weights for digest in digests(tensor.reshape(1, -1)))
-        run["classifier"] = hashlib.sha1(b"".join(parts)).hexdigest()
-    checkpoint = Checkpoint(model, settings, **run)
+    data = survey_both(model, train, val, settings)
+    checkpoint = Checkpoint(model, settings, stage="features", data=data)
     encoded_val = encode(model, val, settings)
     check_encoded(model, "val", encoded_val)
     if saved := checkpoint.read():

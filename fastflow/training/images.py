@@ -59,6 +59,7 @@ class Trainer:
         self.checkpoint = Checkpoint(
             model,
             settings,
+            model.last_layer,
             stage=self.name,
             adapters=adapters,
             data=data,
@@ -72,7 +73,9 @@ class Trainer:
         self.check_every = max(CHECK_EVERY, 6 * (val.count or 0) // batch_size)
 
         classifier = model.require_classifier()
-        self.example = model.prepare(Batches(train, model.preprocess, [([0], (0,))])[0][0])
+        self.example = model.prepare(
+            Batches(train, model.preprocess, [(train.epoch(0, 0)[:1].tolist(), (0,))])[0][0]
+        )
         with torch.no_grad():
             model.encode(self.example)  # which may be what gives the head its width
         model.head.float().requires_grad_(with_head).train(with_head)
@@ -154,7 +157,7 @@ class Trainer:
     def rest_of_epoch(self) -> Batches:
         seed, rank = self.settings.seed, parallel.rank()
         epoch, position = divmod(self.step, self.epoch)
-        order = np.random.default_rng([seed, epoch]).permutation(self.count)
+        order = self.train.epoch(seed, epoch)
         steps = range(self.step, self.steps)
         plan = [
             (rows[rank :: parallel.size()].tolist(), (seed, step, rank, 2))

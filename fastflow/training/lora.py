@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from fastflow import backbone
 from fastflow.extras import require
 from fastflow.model import Model
 from fastflow.training.seeds import seeded
@@ -25,7 +24,7 @@ def _adaptable(layer: nn.Module) -> bool:
 def adapters(model: Model, settings: Settings) -> Iterator[None]:
     """Inside, only adapters and the last layer can be trained. On the way out they are merged."""
     peft, classifier = require("peft", "lora"), model.require_classifier()
-    last = backbone.final_layer(classifier, model.space)[0] if model.feature_layer is None else None
+    last = model.last_layer
     names = [name for name, m in classifier.named_modules() if _adaptable(m) and name != last]
     if not names:
         raise ValueError('the classifier has no layer that LoRA can adapt: use finetune="full"')

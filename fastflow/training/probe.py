@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fastflow import backbone
 from fastflow.inputs.images import slices
 from fastflow.model import Model
 from fastflow.training.features import Encoded
@@ -16,8 +15,13 @@ RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # penalties on standardised features, of whic
 
 def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, Encoded]:
     """Returns the two sets with the new layer's logits."""
-    assert model.classifier is not None
-    layer = model.classifier.get_submodule(backbone.final_layer(model.classifier, model.space)[0])
+    assert model.last_layer is not None
+    layer = model.require_classifier().get_submodule(model.last_layer)
+    present = val.features[0] @ layer.get_parameter("weight").detach().cpu().flatten(1).T
+    if not torch.allclose(present + layer.get_parameter("bias").cpu(), val.logits[0], 0.02, 0.02):
+        raise ValueError(
+            "this backbone's logits are not those of one layer, so it cannot be probed"
+        )
     features = train.features.flatten(0, 1)
     labels = train.labels.repeat(len(train.features), 1)
     mean = features.mean(dim=0)

@@ -6,12 +6,12 @@ from fastflow.head import Head
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.model import Model
 from fastflow.space import Space
-from fastflow.storage import cpu_copy
 from fastflow.training.features import Encoded, encode
 from fastflow.training.loss import cross_entropy
 from fastflow.training.objective import mixed_precision
 from fastflow.training.settings import Settings
 from fastflow.training.validation import Validation, fit_temperature
+from fastflow.weights import cpu_copy
 
 
 class Selection:
