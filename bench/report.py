@@ -5,6 +5,7 @@ from dataclasses import asdict
 from matplotlib.figure import Figure
 
 from bench.cells import CARD, Cell
+from bench.tables import markdown
 
 AXES = {"nfe": "evaluations", "n": "draws", "images": "images", "state": "state width"}
 
@@ -26,10 +27,6 @@ def compare(cell: Cell, rows: dict, run: dict) -> dict:
         if cell.call == "sample_features" and name != CARD:
             row["gemm_share"] = cell.flops / row["seconds"] / run["gemm_flops"]
     return rows
-
-
-def _table(header: list[str], lines: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
 
 
 def _label(cell: dict) -> list[str]:
@@ -64,7 +61,7 @@ def tables(run: dict) -> str:
     axes = ["Images", "Draws", "NFE", "State"]
     header = [*axes, "Backend", *(title for title, _ in columns.values()), *times.values()]
     machine = ", ".join(f"{key} {value}" for key, value in run["machine"].items())
-    return f"{machine}\n\n{_table(header, ours)}\n\n{_table([*axes, *peers], everyone)}\n"
+    return f"{machine}\n\n{markdown(header, ours)}\n\n{markdown([*axes, *peers], everyone)}\n"
 
 
 def plot(run: dict, path) -> None:

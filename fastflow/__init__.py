@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from fastflow.audit.evaluate import evaluate as evaluate
+    from fastflow.audit.predictions import evaluate_predictions as evaluate_predictions
+    from fastflow.audit.report import Report as Report
+    from fastflow.calibration import calibrate as calibrate
     from fastflow.inputs.preprocess import Preprocess as Preprocess
     from fastflow.model import Model as Model
     from fastflow.paths import Trajectories as Trajectories
@@ -25,8 +29,12 @@ _HOMES = {
     "FitReport": "training.validation",
     "Model": "model",
     "Preprocess": "inputs.preprocess",
+    "Report": "audit.report",
     "Result": "result",
     "Trajectories": "paths",
+    "calibrate": "calibration",
+    "evaluate": "audit.evaluate",
+    "evaluate_predictions": "audit.predictions",
     "fit": "training.fit",
     "fit_features": "training.fit",
     "load": "storage",

@@ -1,11 +1,53 @@
-"""Scores of predictions against labels."""
+"""Scores of confidence against correctness.
+
+Each takes sums over bins of confidence, along the last axis and with the surest bin first. One bin
+for each distinct value gives the exact score, and leading axes score many resamples at once.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import digamma
+
+ECE_BINS = 15
 
 
-def aurc(confidence: ArrayLike, correct: ArrayLike) -> float:
-    """The mean error rate over all acceptance rates. Ties are accepted in no particular order."""
-    _, rank, tied = np.unique(-np.asarray(confidence), return_inverse=True, return_counts=True)
-    errors = np.repeat(np.bincount(rank, ~np.asarray(correct, bool)) / tied, tied)
-    return float(np.mean(errors.cumsum() / np.arange(1, len(errors) + 1)))
+def ratio(part: ArrayLike, whole: ArrayLike) -> np.ndarray:
+    """NaN, which means undefined, where there is no whole."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.true_divide(part, whole)
+
+
+def distinct_bins(confidence: np.ndarray, correct: np.ndarray) -> list[np.ndarray]:
+    """The count, the sum of confidence and the number right, for each distinct confidence."""
+    values, bins, count = np.unique(-confidence, return_inverse=True, return_counts=True)
+    return [count, -values * count, np.bincount(bins, correct)]
+
+
+def width_bins(confidence: np.ndarray) -> np.ndarray:
+    """Which of ECE's bins of equal width each confidence is in, from the lowest."""
+    return np.clip(np.ceil(confidence * ECE_BINS).astype(int) - 1, 0, ECE_BINS - 1)
+
+
+def aurc(count: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The mean error rate over all acceptance rates. A bin is accepted in no particular order."""
+    wrong = count - right
+    accepted = count.cumsum(axis=-1)
+    before, wrong_before = accepted - count, wrong.cumsum(axis=-1) - wrong
+    # Σ (wrong_before + j·rate)/(before + j), over the bin's j-th rows, is a harmonic sum.
+    harmonic = np.diff(digamma(accepted + 1), axis=-1, prepend=digamma(1))
+    rate = wrong / np.maximum(count, 1)
+    return (wrong + (wrong_before - rate * before) * harmonic).sum(axis=-1) / accepted[..., -1]
+
+
+def ks(count: np.ndarray, confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The largest gap between cumulative confidence and correctness, from the least sure up."""
+    gaps = (confidence - right)[..., ::-1].cumsum(axis=-1)
+    return np.abs(gaps).max(axis=-1) / count.sum(axis=-1)
+
+
+def wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% score interval of a proportion."""
+    z2 = ratio(1.959964**2, count)
+    with np.errstate(invalid="ignore"):
+        half = np.sqrt(z2 * share * (1 - share) + z2**2 / 4)
+        return (share + z2 / 2 - half) / (1 + z2), (share + z2 / 2 + half) / (1 + z2)

@@ -16,6 +16,7 @@ from fastflow.inputs.images import Images, as_items, read_batch, slices
 from fastflow.inputs.preprocess import Preprocess, resolve_preprocess
 from fastflow.methods import METHODS
 from fastflow.space import Space
+from fastflow.thresholds import Calibration
 
 
 class Model(nn.Module):
@@ -58,6 +59,11 @@ class Model(nn.Module):
         self.space = Space(tuple(map(len, self.attributes.values())))
         self.method = METHODS[method](bool(anchored))
         self.feature_layer = feature_layer
+        self.calibration: Calibration | None = None
+        # Digests of what `fit` was given, so that a guarantee is never set on the same images.
+        self.seen = {
+            name: torch.empty(0, dtype=torch.int64, device="cpu") for name in ("train", "val")
+        }
         self.preprocess: Preprocess | None = None
         if classifier is None:
             self.classifier = None
@@ -109,6 +115,10 @@ class Model(nn.Module):
         from fastflow.storage import save
 
         save(self, folder, overwrite)
+
+    def remember(self, train: Tensor, val: Tensor) -> None:
+        for name, digests in (("train", train), ("val", val)):
+            self.seen[name] = torch.cat([self.seen[name], digests]).unique()
 
     def add_head(self, width: int) -> None:
         width = positive_integer("the feature width", width)

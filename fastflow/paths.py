@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from fastflow.backends.reference import Field, Reference, evaluations
 from fastflow.checks import positive_integer
-from fastflow.extras import require
 from fastflow.inputs.arrays import as_rows, check_values
 from fastflow.inputs.images import Images
 from fastflow.model import Model
 from fastflow.noise import shared_noise
 from fastflow.program import fold
 from fastflow.solvers import DEFAULT_STEPS, schedule
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ def trajectories_features(
     n: int = 20,
     *,
     solver: str = "heun",
-    steps: int = DEFAULT_STEPS,
+    steps: int = DEFAULT_STEPS["heun"],
     seed: int = 0,
 ) -> Trajectories:
     """The paths that end in `sample_features`'s draws under the same options."""
@@ -75,9 +72,7 @@ def plot_trajectories(
 ) -> "Figure":
     """One panel for each set of paths, along the coordinate of the class where most draws end."""
     panels = [paths] if isinstance(paths, Trajectories) else list(paths)
-    figure = require("matplotlib.figure", "plot").Figure(
-        (4 * len(panels), 3.4), layout="constrained"
-    )
+    figure = Figure((4 * len(panels), 3.4), layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         names = list(panel.attributes)
         if attribute is not None and attribute not in names:

@@ -7,17 +7,17 @@ from itertools import chain
 from operator import attrgetter
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fastflow import backends
 from fastflow.backends.adaptive import Adaptive
 from fastflow.backends.base import Backend
-from fastflow.checks import positive_integer
 from fastflow.head import Head
 from fastflow.program import fold
 from fastflow.result import Settings
 from fastflow.solvers import schedule
+from fastflow.weights import digest
 
 MAX_PLANS = 8  # for each head; one takes a few megabytes
 ADAPTIVE_NFE = 100  # a guess that sizes the batches, until dopri5 has counted
@@ -34,10 +34,12 @@ class Plan:
 
 
 class _Snapshot:
-    """Tells in a few microseconds, with no device sync, whether a head's weights have changed."""
+    """Tells in a few microseconds, with no device sync, whether a module's weights have changed."""
 
-    def __init__(self, head: Head) -> None:
-        self.slots = [s.values() for m in head.modules() for s in (m._parameters, m._buffers) if s]
+    def __init__(self, module: nn.Module) -> None:
+        self.slots = [
+            s.values() for m in module.modules() for s in (m._parameters, m._buffers) if s
+        ]
         self.addresses = self._addresses()
         # Holding the storage keeps its address from being used again for other weights.
         self.held = [t.detach() for t in chain(*self.slots) if t is not None]
@@ -46,6 +48,7 @@ class _Snapshot:
         on_cpu = [t for t in self.held if t.is_cpu and t.is_contiguous()]
         self.probes = [t.view(-1)[:16].view(torch.uint8).numpy().data for t in on_cpu]
         self.contents = self._contents()
+        self.digest: str | None = None
         self.plans: dict[tuple[object, ...], Plan] = {}
         _watch_optimisers()
 
@@ -54,7 +57,7 @@ class _Snapshot:
         return self._addresses() == self.addresses and self._contents() == self.contents
 
     def _addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, chain(*self.slots)))  # type: ignore[arg-type]
+        return [t.data_ptr() for t in chain(*self.slots) if t is not None]
 
     def _contents(self) -> object:
         return list(map(_version, self.counted)), b"".join(self.probes)
@@ -66,22 +69,36 @@ def _watch_optimisers() -> None:
 
     def forget(optimiser: torch.optim.Optimizer, *_: object) -> None:
         stepped = {id(p) for group in optimiser.param_groups for p in group["params"]}
-        for head in list(_snapshots):
-            if not stepped.isdisjoint(map(id, head.parameters())):
-                _snapshots.pop(head, None)
+        for module in list(_snapshots):
+            if not stepped.isdisjoint(map(id, module.parameters())):
+                _snapshots.pop(module, None)
 
     register_optimizer_step_post_hook(forget)
 
 
-_snapshots: "weakref.WeakKeyDictionary[Head, _Snapshot]" = weakref.WeakKeyDictionary()
+_snapshots: "weakref.WeakKeyDictionary[nn.Module, _Snapshot]" = weakref.WeakKeyDictionary()
 
 
-def plan(head: Head, solver: str | None, steps: int | None, backend: str, precision: str) -> Plan:
+def _snapshot(module: nn.Module) -> _Snapshot:
+    snapshot = _snapshots.get(module)
+    if snapshot is None or not snapshot.is_current():
+        snapshot = _snapshots[module] = _Snapshot(module)
+    return snapshot
+
+
+def weight_digests(model: nn.Module) -> dict[str, str]:
+    """Of the head and the classifier. Each is computed again only after its weights change."""
+    digests = {}
+    for name, part in model.named_children():
+        snapshot = _snapshot(part)
+        digests[name] = snapshot.digest = snapshot.digest or digest(part)
+    return digests
+
+
+def plan(head: Head, solver: str, steps: int | None, backend: str, precision: str) -> Plan:
     if solver == "dopri5":
         return _make_plan(head, solver, steps, backend, precision)
-    snapshot = _snapshots.get(head)
-    if snapshot is None or not snapshot.is_current():
-        snapshot = _snapshots[head] = _Snapshot(head)
+    snapshot = _snapshot(head)
     key = (solver, steps, backend, precision)
     found = snapshot.plans.get(key)
     if found is None:
@@ -91,12 +108,7 @@ def plan(head: Head, solver: str | None, steps: int | None, backend: str, precis
     return found
 
 
-def _make_plan(
-    head: Head, solver: str | None, steps: int | None, backend: str, precision: str
-) -> Plan:
-    if steps is not None:
-        steps = positive_integer("steps", steps)
-    solver = solver or head.method.default_solver
+def _make_plan(head: Head, solver: str, steps: int | None, backend: str, precision: str) -> Plan:
     device = head.temperature.device
     if (
         precision == "auto"

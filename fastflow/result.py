@@ -1,19 +1,21 @@
 """What sampling returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from fastflow import scores
 from fastflow.classes import listed
 from fastflow.space import Space
+from fastflow.thresholds import Calibration
 
 if TYPE_CHECKING:
     import pandas
 
-SORTED_VALUES = 2**22  # how many values `interval` sorts at a time
+Decision = Calibration | str  # the thresholds that hold for a result, or why none do
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,19 @@ class Result:
         self,
         attributes: Mapping[str, Sequence[str]],
         settings: Settings,
+        decision: Decision,
         probs: Tensor,
         draws: Tensor | None,
-        votes: Tensor | None = None,
+        votes: Tensor | None,
+        known_scores: dict[str, Tensor],
     ) -> None:
         self.attributes = attributes
         self.settings = settings
         self.probs = probs
         self._draws = draws
         self._votes = votes
+        self._decision = decision
+        self._scores = known_scores
 
     @property
     def backend(self) -> str:
@@ -81,7 +87,7 @@ class Result:
     @property
     def confidence(self) -> Tensor:
         """The probability of the most probable class."""
-        return self._space.map(lambda probs: probs.amax(dim=1, keepdim=True), self.probs).squeeze(1)
+        return self.score("confidence")
 
     @property
     def draws(self) -> Tensor:
@@ -95,7 +101,7 @@ class Result:
         """[images, classes]: the share of draws nearest each class."""
         self._need_spread("votes")
         if self._votes is None:
-            self._votes = count_votes(self._space, self.draws)
+            self._votes = scores.count_votes(self._space, self.draws)
         return self._votes
 
     def interval(self, level: float = 0.95) -> Tensor:
@@ -103,16 +109,41 @@ class Result:
         self._need_spread("an interval")
         if not 0 < level < 1:
             raise ValueError(f"the level must lie between 0 and 1, not {level!r}")
-        draws = self.draws
-        if not len(draws):
-            return draws.new_empty(0, draws.shape[2], 2)
-        tails = draws.new_tensor([(1 - level) / 2, (1 + level) / 2])
-        parts = draws.split(max(1, SORTED_VALUES // draws[0].numel()))
-        bounds = [self._space.to_probs(part).quantile(tails, dim=1) for part in parts]
-        return torch.cat(bounds, dim=1).permute(1, 2, 0)
+        return scores.quantiles(self._space, self.draws, level)
+
+    def score(self, name: str = "confidence") -> Tensor:
+        """How sure each label is, where higher is surer.
+
+        "confidence", "entropy" (negated), or from Heun's draws "votes", "interval" (the 95%
+        interval's width, negated) and "ttest" (the paired t of the two likeliest classes).
+        """
+        scores.check_score(name)
+        if name in scores.FROM_DRAWS:
+            self._need_spread(f"the score {name!r}")
+        if name not in self._scores:
+            draws = self.draws if name in scores.FROM_DRAWS else None
+            self._scores[name] = scores.score(name, self._space, self.probs, draws)
+        return self._scores[name].squeeze(1)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The model's thresholds, if they hold for this result."""
+        return self._decision if isinstance(self._decision, Calibration) else None
+
+    @property
+    def accepted(self) -> Tensor:
+        """Whether each label passes the model's threshold. One that is NaN never does."""
+        if isinstance(self._decision, str):
+            raise ValueError(self._decision)
+        score = self.score(self._decision.score).reshape(len(self), len(self.attributes))
+        passed = [
+            ~own.isnan() if limit is None else own > _rounded_down(limit, own.dtype)
+            for own, limit in zip(score.T, self._decision.thresholds, strict=True)
+        ]
+        return torch.stack(passed, dim=1).squeeze(1)
 
     def columns(self) -> dict[str, list[object]]:
-        """label, confidence and p_<class>, each after its attribute's name if there are several."""
+        """label, confidence, p_<class> and accepted. Several attributes prefix their names."""
         table: dict[str, list[object]] = {}
         for attribute, classes in self.attributes.items():
             one = self[attribute]
@@ -121,6 +152,8 @@ class Result:
             table[f"{prefix}confidence"] = one.confidence.tolist()
             for name, probs in zip(classes, one.probs.T.tolist(), strict=True):
                 table[f"{prefix}p_{name}"] = probs
+            if self.calibration:
+                table[f"{prefix}accepted"] = one.accepted.tolist()
         return table
 
     def to_pandas(self) -> "pandas.DataFrame":
@@ -137,7 +170,15 @@ class Result:
             for tensor in (self._draws, self._votes)
         )
         probs = self.probs.split(self._space.sizes, dim=-1)[index]
-        return Result({attribute: self.attributes[attribute]}, self.settings, probs, draws, votes)
+        known = {name: score[:, index, None] for name, score in self._scores.items()}
+        decision = self._decision
+        if isinstance(decision, Calibration):
+            names = ("thresholds", "images", "coverage")
+            decision = replace(
+                decision, **{k: getattr(decision, k)[index : index + 1] for k in names}
+            )
+        one = {attribute: self.attributes[attribute]}
+        return Result(one, self.settings, decision, probs, draws, votes, known)
 
     def __len__(self) -> int:
         return len(self.probs)
@@ -164,12 +205,7 @@ class Result:
             )
 
 
-def count_votes(space: Space, draws: Tensor) -> Tensor:
-    def share(part: Tensor) -> Tensor:
-        # All prototypes have one length, so the nearest is the one at the largest coordinate.
-        top, nearest = part.max(dim=2)
-        counts = part.new_zeros(len(part), part.shape[2])
-        counts.scatter_add_(1, nearest, top * 0 + 1)  # a draw that is NaN makes the row NaN
-        return counts / counts.sum(dim=1, keepdim=True)
-
-    return space.map(share, draws)
+def _rounded_down(limit: float, dtype: torch.dtype) -> Tensor:
+    """Rounded to the nearest, a threshold could land on the score just above it."""
+    near = torch.tensor(limit, dtype=dtype, device="cpu")
+    return near if near.item() <= limit else near.nextafter(near.new_tensor(-torch.inf))

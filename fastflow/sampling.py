@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +14,14 @@ from fastflow.backends.adaptive import Adaptive
 from fastflow.checks import positive_integer
 from fastflow.inputs.arrays import as_rows, check_values
 from fastflow.inputs.images import Images, as_items, as_tensor, slices
+from fastflow.methods import Method
 from fastflow.model import Model
 from fastflow.noise import IndependentNoise, shared_noise
-from fastflow.plans import Plan, plan
-from fastflow.result import Result, count_votes
+from fastflow.plans import Plan, plan, weight_digests
+from fastflow.result import Decision, Result
+from fastflow.scores import FROM_DRAWS, count_votes, score
+from fastflow.solvers import DEFAULT_STEPS
+from fastflow.thresholds import Calibration
 
 # One call of a backend covers at most this many images and this many values of draws, which bounds
 # its memory. On a CPU it also has a bounded number of evaluations, so that Ctrl-C is heard.
@@ -26,14 +30,44 @@ CALL_VALUES = 2**23
 CPU_CALL_EVALUATIONS = 2**16
 
 
+class Options(NamedTuple):
+    """The options that decide a result, and that a threshold is therefore tied to."""
+
+    n: int
+    solver: str
+    steps: int | None
+    seed: int
+
+    @classmethod
+    def resolve(
+        cls,
+        method: Method,
+        calibration: Calibration | None,
+        n: int | None,
+        solver: str | None,
+        steps: int | None,
+        seed: int | None,
+    ) -> "Options":
+        usual = calibration.options if calibration else {}
+        solver = solver or usual.get("solver", method.default_solver)
+        if steps is None:
+            steps = usual["steps"] if solver == usual.get("solver") else DEFAULT_STEPS.get(solver)
+        n = usual.get("n", 100) if n is None else n
+        seed = usual.get("seed", 0) if seed is None else seed
+        if not (type(seed) is int or isinstance(seed, Integral)) or not 0 <= seed < 2**63:
+            raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
+        steps = steps if steps is None else positive_integer("steps", steps)
+        return cls(positive_integer("n", n), solver, steps, int(seed))
+
+
 def sample(
     model: Model,
     images: Images,
-    n: int = 100,
+    n: int | None = None,
     *,
     solver: str | None = None,
     steps: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     noise: str | Tensor | np.ndarray = "shared",
     backend: str = "auto",
     precision: str = "auto",
@@ -41,12 +75,15 @@ def sample(
 ) -> Result:
     """Draw `n` labels for each image.
 
+    `n`, `solver`, `steps` and `seed` default to those that the model was calibrated for, if any.
+
     Args:
         images: A file or folder, paths, PIL images, uint8 arrays or tensors, or a float tensor
             that is already preprocessed.
+        n: 100 by default.
         solver: "single", "euler", "heun" or the adaptive "dopri5". By default, the method's own.
         steps: For "euler" and "heun"; 18 by default.
-        seed: For the noise.
+        seed: For the noise; 0 by default.
         noise: "shared" starts every image from one table, so that its answer does not depend on
             its batch. "independent" is for statistics across images. Or a tensor, [n, state] or
             [images, n, state].
@@ -60,20 +97,21 @@ def sample(
     # The first batch may be what gives the head its width.
     first = [] if "head" in model._modules else [batch for batch in [next(batches, None)] if batch]
     head = model.measured_head()
-    planned = plan(head, solver, steps, backend, precision)
+    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    planned = plan(head, options.solver, options.steps, backend, precision)
     rows = (as_rows(head, *batch) for batch in chain(first, batches))
-    return _draw(model, planned, rows, len(items), n, seed, noise, keep_draws)
+    return _draw(model, planned, rows, len(items), options, noise, keep_draws)
 
 
 def sample_features(
     model: Model,
     features: Any,
     logits: Any,
-    n: int = 100,
+    n: int | None = None,
     *,
     solver: str | None = None,
     steps: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     noise: str | Tensor | np.ndarray = "shared",
     backend: str = "auto",
     precision: str = "auto",
@@ -81,10 +119,26 @@ def sample_features(
 ) -> Result:
     """`sample` for [images, width] features and [images, classes] logits from any classifier."""
     _check_model(model)
+    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    return draw_features(model, features, logits, options, noise, backend, precision, keep_draws)
+
+
+def draw_features(
+    model: Model,
+    features: Any,
+    logits: Any,
+    options: Options,
+    noise: str | Tensor | np.ndarray = "shared",
+    backend: str = "auto",
+    precision: str = "auto",
+    keep_draws: bool = True,
+    score: str | None = None,
+) -> Result:
+    """`sample_features` under settled options. `score` is one to keep even without the draws."""
     head = model.measured_head()
-    planned = plan(head, solver, steps, backend, precision)
+    planned = plan(head, options.solver, options.steps, backend, precision)
     batch = as_rows(head, features, logits)
-    return _draw(model, planned, (batch,), batch[0].shape[0], n, seed, noise, keep_draws)
+    return _draw(model, planned, (batch,), batch[0].shape[0], options, noise, keep_draws, score)
 
 
 def _draw(
@@ -92,13 +146,14 @@ def _draw(
     planned: Plan,
     batches: Iterable[tuple[Tensor, Tensor]],
     count: int,
-    n: int,
-    seed: int,
+    options: Options,
     noise: str | Tensor | np.ndarray,
     keep_draws: bool,
+    wanted: str | None = None,
 ) -> Result:
-    if type(n) is not int or n < 1:
-        n = positive_integer("n", n)
+    n, seed = options.n, options.seed
+    decision = _decide(model, options, noise)
+    wanted = wanted or (decision.score if isinstance(decision, Calibration) else "")
     space, settings, device, dtype = model.space, planned.settings, planned.device, planned.dtype
     source = _noise_source(noise, count, n, space.width, seed, planned)
     limit = min(CALL_IMAGES, CALL_VALUES // (n * space.width))
@@ -106,6 +161,7 @@ def _draw(
         limit = min(limit, CPU_CALL_EVALUATIONS // (n * settings.nfe))
 
     probs = draws = votes = None
+    scores: dict[str, Tensor] = {}
     done = 0
     for batch in batches:
         size = batch[0].shape[0]
@@ -126,20 +182,39 @@ def _draw(
                 check_values(model.head, features, logits, done)
                 image = done + int(mean.sum(dim=1).isfinite().int().argmin())
                 raise OverflowError(f"image {image}: the head overflowed in {settings.precision}")
-            probs = _gather(
-                probs, mean if model.method.anchored else space.to_probs(mean), rows, count
-            )
+            mean = mean if model.method.anchored else space.to_probs(mean)
+            probs = _gather(probs, mean, rows, count)
             if keep_draws:
                 draws = _gather(draws, drawn, rows, count)
             elif settings.spread:
                 votes = _gather(votes, count_votes(space, drawn), rows, count)
+                if wanted in FROM_DRAWS:
+                    scores[wanted] = _gather(
+                        scores.get(wanted), score(wanted, space, mean, drawn), rows, count
+                    )
             done = rows.stop
     if probs is None:
         probs = votes = torch.empty(0, space.width, dtype=dtype, device=device)
-        draws = probs.new_empty(0, n, space.width) if keep_draws else None
+        draws = probs.new_empty(0, n, space.width)
     if type(planned.backend) is Adaptive:
         settings = replace(settings, nfe=planned.backend.nfe)
-    return Result(model.attributes, settings, probs, draws, votes)
+    return Result(model.attributes, settings, decision, probs, draws, votes, scores)
+
+
+def _decide(model: Model, options: Options, noise: object) -> Decision:
+    calibration = model.calibration
+    if calibration is None:
+        return "the model has no threshold: set one with fastflow.calibrate"
+    if options._asdict() != calibration.options or not (
+        isinstance(noise, str) and noise == "shared"
+    ):
+        usual = ", ".join(f"{name}={value!r}" for name, value in calibration.options.items())
+        return (
+            f"the threshold holds only for {usual} and shared noise: use those, or calibrate again"
+        )
+    if weight_digests(model) != calibration.weights:
+        return "the model's weights have changed since its threshold was set: calibrate again"
+    return calibration
 
 
 def _gather(whole: Tensor | None, part: Tensor, rows: slice, count: int) -> Tensor:
@@ -162,13 +237,11 @@ def _place(tensor: Tensor, planned: Plan) -> Tensor:
 def _noise_source(
     noise: str | Tensor | np.ndarray, count: int, n: int, width: int, seed: int, planned: Plan
 ) -> Tensor | IndependentNoise:
-    if not (type(seed) is int or isinstance(seed, Integral)) or not 0 <= seed < 2**63:
-        raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
     if isinstance(noise, str):
         if noise == "shared":
-            return shared_noise(n, width, int(seed), planned.device, planned.dtype)
+            return shared_noise(n, width, seed, planned.device, planned.dtype)
         if noise == "independent":
-            return IndependentNoise(n, width, int(seed))
+            return IndependentNoise(n, width, seed)
         raise ValueError(f'noise must be "shared", "independent" or a tensor, not {noise!r}')
     table = as_tensor(noise)
     if table.shape not in ((n, width), (count, n, width)):

@@ -17,7 +17,7 @@ from torch import Tensor
 from fastflow.methods import Method
 
 SOLVERS = ("single", "euler", "heun", "dopri5")
-DEFAULT_STEPS = 18
+DEFAULT_STEPS = {"single": 1, "euler": 18, "heun": 18}
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Sc
             )
         if steps not in (None, 1):
             raise ValueError(f'the single-step solver cannot take {steps} steps: use solver="heun"')
-        steps = 1
     rows = []
-    levels = method.levels(steps or DEFAULT_STEPS, classes).tolist()
+    levels = method.levels(steps or DEFAULT_STEPS[solver], classes).tolist()
     for level, after in pairwise(levels):
         h = after - level
         if solver == "heun" and (method.reaches_end or after != levels[-1]):

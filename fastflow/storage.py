@@ -16,6 +16,7 @@ from torch import nn
 from fastflow import architectures, backbone
 from fastflow.files import atomic, refuse_existing
 from fastflow.model import Model
+from fastflow.thresholds import Calibration
 from fastflow.weights import cpu_copy, load_weights, plain_name
 
 FORMAT = "fastflow-model"
@@ -46,9 +47,8 @@ def describe(model: Model) -> dict[str, Any]:
 
 def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> None:
     folder = Path(location)
-    data = safetensors.torch.save(
-        {plain_name(k): cpu_copy(t) for k, t in model.state_dict().items()}
-    )
+    tensors = model.state_dict() | {f"seen.{name}": rows for name, rows in model.seen.items()}
+    data = safetensors.torch.save({plain_name(name): cpu_copy(t) for name, t in tensors.items()})
     # The weights go under a name of their own. Replacing the config, which names them, is then
     # the one step that switches from the old model to the new.
     weights = _weights_name(data)
@@ -58,6 +58,7 @@ def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> Non
         **describe(model),
         "feature_width": model.measured_head().feature_width,
         "classifier": _describe_classifier(model),
+        "calibration": model.calibration and dataclasses.asdict(model.calibration),
         "weights": weights,
     }
     text = (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()
@@ -95,6 +96,8 @@ def load(
             raise ValueError(f"{weights_path} is truncated or changed: its checksum does not match")
         weights = safetensors.torch.load(data)
         model = _assemble(config, classifier, path.parent)
+        model.seen = {name: weights.pop(f"seen.{name}") for name in model.seen}
+        model.calibration = config["calibration"] and Calibration(**config["calibration"])
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: a field is missing or wrong ({error})") from error
     for name, tensor in model.state_dict(keep_vars=True).items():

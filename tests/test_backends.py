@@ -253,7 +253,7 @@ def test_a_named_backend_raises_on_a_state_too_wide():
 def test_the_extension_checks_its_arrays():
     from fastflow.plans import plan
 
-    sampler = plan(cached_model((2,), 37).head, None, None, "cpu", "auto").backend.sampler
+    sampler = plan(cached_model((2,), 37).head, "single", None, "cpu", "auto").backend.sampler
     features, logits, noise = (torch.zeros(3, width).numpy() for width in (37, 2, 2))
     with pytest.raises(ValueError, match="logits has the wrong shape"):
         sampler.run(features, logits[:2], noise, 1)

@@ -193,10 +193,11 @@ def test_info_says_why_a_backend_is_missing(capsys, monkeypatch):
     assert re.search(r"cpu +C\+\+ with", output) and re.search("triton +missing: .*GPU", output)
 
 
-def test_demo(capsys):
-    assert run("demo") == 0
+def test_demo(capsys, tmp_path):
+    assert run("demo", "--out", tmp_path) == 0
+    assert "heavy ink" in (tmp_path / "report.html").read_text()
     output = capsys.readouterr().out
-    assert float(re.search(r"head +([\d.]+)%", output)[1]) > 95
+    assert float(re.search(r"([\d.]+)% are right", output)[1]) > 95
     assert re.search(r"backend cpu .* draws a second", output)
 
 

@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torchvision.datasets import ImageFolder
 
 import fastflow
 from fastflow.inputs.datasets import LabelledImages, index_labels
-from fastflow.metrics import aurc
 from fastflow.training.ema import Average
 from fastflow.training.split import split_rows
 from tests.models import PREPROCESS, TinyNet
@@ -186,8 +184,3 @@ def test_a_split_keeps_subjects_together_and_classes_on_both_sides():
     assert sorted(train + val) == list(range(400)) and 60 <= len(val) <= 68
     assert not {subjects[i] for i in train} & {subjects[i] for i in val}
     assert {labels[i] for i in train} == {labels[i] for i in val} == {0, 1}
-
-
-def test_aurc():
-    assert aurc([0.9, 0.8, 0.7], [True, False, True]) == pytest.approx(np.mean([0, 1 / 2, 1 / 3]))
-    assert aurc([1, 1], [True, False]) == aurc([1, 1], [False, True]) == 0.5

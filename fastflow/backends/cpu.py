@@ -1,5 +1,7 @@
 """Backend `cpu`: the C++ sampler in csrc/cpu."""
 
+import platform
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,7 +28,8 @@ def survive_forks() -> None:
 
 class Cpu(Backend):
     name = "cpu"
-    precisions = ("half", "float32")
+    # NEON has no instruction that multiplies pairs of int16s, so there "half" saves no work.
+    precisions = ("float32", "half") if platform.machine() == "aarch64" else ("half", "float32")
 
     @classmethod
     def missing(cls, device: torch.device) -> str | None:

@@ -1,11 +1,13 @@
 """What several commands share."""
 
+from argparse import Namespace
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastflow.metrics import aurc
+from fastflow.metrics import aurc, distinct_bins
 from fastflow.model import Model
 from fastflow.sampling import sample_features
 from fastflow.training.features import Encoded
@@ -16,6 +18,11 @@ def pick_device(name: str | None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"--device {name}: torch finds no such GPU")
     return device
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    names = ("n", "solver", "steps", "seed", "backend", "precision")
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
 
 
 def print_comparison(model: Model, data: Encoded, title: str) -> None:
@@ -29,4 +36,5 @@ def print_comparison(model: Model, data: Encoded, title: str) -> None:
         for name, probs in rows.items():
             confidence, guess = probs.split(model.space.sizes, dim=1)[i][known].max(dim=1)
             correct = guess == data.labels[known, i]
-            print(f"  {name:<38}{correct.float().mean():>9.1%}{aurc(confidence, correct):>8.2%}")
+            count, _, right = distinct_bins(confidence.numpy(), correct.numpy())
+            print(f"  {name:<38}{correct.float().mean():>9.1%}{float(aurc(count, right)):>8.2%}")

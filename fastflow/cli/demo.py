@@ -1,20 +1,23 @@
 """`fastflow demo`: the main job on scikit-learn's handwritten digits, offline."""
 
+import tempfile
 import timeit
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from fastflow.cli.common import print_comparison
+from fastflow.audit.evaluate import evaluate
+from fastflow.audit.report import check_destination
+from fastflow.calibration import calibrate
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
 from fastflow.sampling import sample, sample_features
-from fastflow.training.features import Encoded
 from fastflow.training.fit import fit, train_classifier
 from fastflow.training.settings import Settings
 
@@ -23,6 +26,8 @@ SHOWN = 3
 
 
 def run(args: Namespace) -> None:
+    if args.out:
+        check_destination(args.out, overwrite=False)
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = (digits.images[order] * (255 / 16)).astype(np.uint8), digits.target[order]
@@ -31,35 +36,49 @@ def run(args: Namespace) -> None:
 
     print(f"Training a small CNN, then its head, on {len(train)} handwritten digits.")
     torch.manual_seed(0)
-    model = Model(_small_cnn(), range(10), preprocess=Preprocess(8, mean=[0.3], std=[0.4]))
+    model = Model(
+        _small_cnn(), {"digit": range(10)}, preprocess=Preprocess(8, mean=[0.3], std=[0.4])
+    )
     sets = [LabelledImages(data, model.attributes) for data in (train, val)]
     train_classifier(model, sets[0], sets[1], Settings(epochs=6, classifier_lr=1e-2, flip=False))
     fit(model, train, val)
 
-    print()
-    features, logits = map(torch.cat, zip(*model.encode_images(test), strict=True))
-    truth = torch.from_numpy(labels[1300:])
-    print_comparison(model, Encoded(features[None], logits[None], truth[:, None]), "test digits")
+    calibration = calibrate(model, val, coverage=0.94, solver="heun", progress=False)
 
-    result = sample(model, test, n=100, solver="heun")
-    surest = result.confidence.argsort(descending=True)
-    kept = surest[: round(0.9 * len(test))]
-    right = (result.labels == truth)[kept].float().mean()
-    print(f"\nRejecting the 10% that the head is least sure of leaves {right:.1%} right.")
+    truth = torch.from_numpy(labels[1300:])
+    result = sample(model, test)
+    right = result.labels == truth
+    print(f"\nOf {len(test)} test digits, {right.float().mean():.1%} are right.")
+    print(
+        f"Confidence above {calibration.thresholds[0]:.2f} accepts "
+        f"{result.accepted.float().mean():.1%} "
+        f"of them, and {right[result.accepted].float().mean():.1%} of those are right."
+    )
     print("The most doubtful digits, and where their 100 draws landed:\n")
-    doubtful = surest[-SHOWN:].flip(0).tolist()
+    doubtful = result.confidence.argsort()[:SHOWN].tolist()
     for row in range(8):
         cells = ("".join(2 * SHADES[pixel // 29] for pixel in test[i][row]) for i in doubtful)
         print("".join(f"  {cell:<24}" for cell in cells).rstrip())
     print("".join(f"  {f'written as {truth[i]}':<24}" for i in doubtful).rstrip())
     print("".join(f"  {_top_votes(result.votes[i]):<24}" for i in doubtful).rstrip())
 
-    print(f"\nThe head alone, {len(test)} digits with 100 draws each:")
+    print(f"\nThe head alone, {len(test)} digits with 100 draws each in a single step:")
+    features, logits = map(torch.cat, zip(*model.encode_images(test), strict=True))
     for backend in dict.fromkeys([result.backend, "torch"]):
-        call = partial(sample_features, model, features, logits, n=100, backend=backend)
+        call = partial(sample_features, model, features, logits, solver="single", backend=backend)
         seconds = min(timeit.repeat(call, number=1, repeat=3))
         rate = 100 * len(test) / seconds
         print(f"  backend {backend:<6}{1000 * seconds:>7.1f} ms{rate:>12,.0f} draws a second")
+
+    ink = images[1300:].sum(axis=(1, 2))
+    weight = np.array(["light", "medium", "heavy"])[
+        np.quantile(ink, [1 / 3, 2 / 3]).searchsorted(ink)
+    ]
+    data = {"the test digits": pairs[1300:]}
+    report = evaluate(model, data, groups={"ink": [f"{w} ink" for w in weight]}, progress=False)
+    folder = args.out or Path(tempfile.mkdtemp(prefix="fastflow-demo-"))
+    report.save(folder)
+    print(f"\n{report}\n\nThe full report is {folder / 'report.html'}")
 
 
 def _top_votes(votes: torch.Tensor) -> str:

@@ -31,9 +31,12 @@ def build_parser() -> Parser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    command("demo", "train on handwritten digits, sample, and show the results and the speed")
+    demo = command("demo", "train on handwritten digits, sample, and write a report")
+    demo.add_argument("--out", type=Path, help="for the report (default: a new temporary folder)")
     _train_options(command("train", "train a classifier and a head, or a head for your classifier"))
     _predict_options(command("predict", "write labels and probabilities as CSV"))
+    _calibrate_options(command("calibrate", "set the threshold for rejecting doubtful images"))
+    _evaluate_options(command("evaluate", "report accuracy and fairness, with intervals"))
     _trajectories_options(command("trajectories", "plot an image's paths from noise to label"))
     command("info", "list the backends, and say why one is missing")
     return parser
@@ -44,7 +47,6 @@ def _common_options(parser: argparse.ArgumentParser) -> None:
     add("--file", metavar="COLUMN", help="a table's column of image files, if not file or path")
     add("--root", type=Path, metavar="FOLDER", help="where its paths start (default: its folder)")
     add("--device", help="cpu, cuda or cuda:1 (default: cuda if there is one)")
-    add("--seed", type=int, default=0, help="for everything random (default: 0)")
     add("--overwrite", action="store_true", help="replace what is at --out")
     add("--quiet", action="store_true", help="show no progress bars")
 
@@ -89,6 +91,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--focus", type=float, help="from 0 to 1: weight on the hardest images (default: 0)")
 
     add = parser.add_argument_group("training").add_argument
+    add("--seed", type=int, default=0, help="for everything random (default: 0)")
     add("--preset", choices=["paper"], help="the published settings, and --no-anchor")
     add("--augment", choices=["standard", "randaugment", "none"], help="default: standard")
     either = argparse.BooleanOptionalAction
@@ -118,11 +121,52 @@ def _predict_options(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, help="a saved model's folder")
     add("inputs", type=Path, nargs="+", metavar="input", help="image files, folders or tables")
     add("--out", type=Path, metavar="FILE", help="the CSV to write (default: standard output)")
-    add("-n", "--n", type=count, default=100, help="draws for each image (default: 100)")
+    _sampling_options(parser, backends=True)
+    _common_options(parser)
+
+
+def _sampling_options(parser: argparse.ArgumentParser, backends: bool) -> None:
+    add = parser.add_argument_group(
+        "sampling", "A calibrated model has its own defaults."
+    ).add_argument
+    add("-n", "--n", type=count, help="draws for each image (default: 100)")
     add("--solver", help="single, euler, heun or dopri5 (default: the method's own)")
     add("--steps", type=count, help="for euler and heun (default: 18)")
-    add("--backend", default="auto", help="auto, torch, cpu, triton or cuda")
-    add("--precision", default="auto", help="auto, float32, half or float64")
+    add("--seed", type=int, help="for the noise (default: 0)")
+    if backends:
+        add("--backend", default="auto", help="auto, torch, cpu, triton or cuda")
+        add("--precision", default="auto", help="auto, float32, half or float64")
+
+
+def _calibrate_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="a saved model's folder")
+    add("data", type=Path, help="a label table, or a folder with one subfolder per class")
+    add("--label", action="append", metavar="COLUMN", help="default: as in training")
+    target = parser.add_mutually_exclusive_group().add_argument
+    target("--coverage", type=float, help="the share of images to accept (default: 0.94)")
+    target("--risk", type=float, help="the most errors among accepted images, such as 0.05")
+    add("--delta", type=float, default=0.05, help="the chance that --risk fails (default: 0.05)")
+    add("--score", default="confidence", help="confidence, entropy, votes, interval or ttest")
+    add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
+    _sampling_options(parser, backends=False)
+    _common_options(parser)
+
+
+def _evaluate_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, help="a saved model's folder, or a table of any system's predictions")
+    add("data", type=Path, nargs="*", help="labelled data sets; a table may hold its own labels")
+    add("--label", action="append", metavar="COLUMN", help="the true labels")
+    add("--group", action="append", metavar="COLUMN", help="repeat it for their intersection too")
+    add("--positive", action="append", metavar="CLASS", help="for parity and equal opportunity")
+    add("--prediction", metavar="COLUMN", help="a table's predicted classes")
+    add("--probability", metavar="COLUMN", help="a table's probability of --positive")
+    add("--coverage", type=float, default=0.94, help="to accept with no threshold (default: 0.94)")
+    add("--resamples", type=count, default=1000, help="for the intervals (default: 1000)")
+    add("--thumbnails", type=count, default=0, metavar="N", help="show the most doubtful images")
+    add("--out", type=Path, metavar="FOLDER", help="where to write report.html and report.json")
+    _sampling_options(parser, backends=True)
     _common_options(parser)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastflow.cli.common import pick_device
+from fastflow.cli.common import pick_device, sampling_options
 from fastflow.cli.main import say
 from fastflow.files import atomic, refuse_existing
 from fastflow.inputs import tables
@@ -47,6 +47,8 @@ def run(args: Namespace) -> int:
             return error
 
     header = list(_predict(model, [], args).columns())
+    if model.calibration and not any(name.endswith("accepted") for name in header):
+        say("note", "the threshold does not hold for these options, so there is no accepted column")
     failed = 0
     bar = tqdm(desc="predict", total=len(entries), unit="img", disable=args.quiet or None)
     with _output(args.out) as file, bar:
@@ -76,8 +78,7 @@ def _predict(model: Model, pixels: list[Tensor], args: Namespace) -> Result:
     batch: Images = (
         model.preprocess.normalise(torch.stack(pixels).to(model.device)) if pixels else []
     )
-    names = ("solver", "steps", "seed", "backend", "precision")
-    return sample(model, batch, args.n, keep_draws=False, **{k: getattr(args, k) for k in names})
+    return sample(model, batch, keep_draws=False, **sampling_options(args))
 
 
 def _entries(source: Path, args: Namespace) -> list[tuple[str, Path]]:

@@ -135,6 +135,6 @@ def _split(
         )
     # Without subjects, copies of one image still stay on one side.
     contents, labels = survey(model, LabelledImages(files, model.attributes), settings)
-    groups = subjects(files) if args.subject else contents
+    groups = subjects(files) if args.subject else contents.tolist()
     rows = split_rows(labels[:, 0].tolist(), groups, VAL_SHARE, args.seed)
     return files.select(rows[0]), files.select(rows[1])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastflow.head import Head
+from fastflow.inputs.datasets import Attributes, index_labels
 from fastflow.inputs.images import as_tensor
 
 
@@ -36,3 +37,21 @@ def check_values(head: Head, features: Tensor, logits: Tensor, first: int = 0) -
     for fault, rows in faults.items():
         if rows.any():
             raise ValueError(f"image {first + int(torch.nonzero(rows)[0])}: its {fault}")
+
+
+def is_arrays(data: object) -> bool:
+    """Whether `data` is (features, logits, labels), and not three (image, label) pairs."""
+    return isinstance(data, tuple | list) and len(data) == 3 and hasattr(data[0], "shape")
+
+
+def labelled_rows(
+    head: Head, attributes: Attributes, name: str, data: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Float32 features and logits, and class indices, on the CPU."""
+    if not isinstance(data, tuple | list) or len(data) != 3:
+        raise TypeError(f"{name} must be (features, logits, labels)")
+    features, logits = (t.detach().float().cpu() for t in as_rows(head, data[0], data[1]))
+    labels = index_labels(data[2], attributes)
+    if len(labels) != len(features) or not len(labels):
+        raise ValueError(f"{name} has {len(features)} rows of features and {len(labels)} labels")
+    return features, logits, labels

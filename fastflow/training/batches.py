@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -71,36 +72,45 @@ def _stream(
             yield read_batch(images, preprocess), labels
 
 
-def digests(rows: Tensor) -> list[bytes]:
-    rows = rows.detach().cpu().contiguous()
-    return [hashlib.sha1(row.numpy()).digest() for row in rows.flatten(1).view(torch.uint8)]
+def row_digests(*parts: Tensor) -> Tensor:
+    """An int64 for each row of the parts together."""
+    rows = torch.cat([part.detach().float().cpu().flatten(1) for part in parts], dim=1).numpy()
+    digests = b"".join(hashlib.sha1(row).digest()[:8] for row in rows)
+    return torch.tensor(np.frombuffer(digests, "<i8"))
 
 
-def survey(model: Model, data: LabelledImages, settings: Settings) -> tuple[list[bytes], Tensor]:
+def image_digests(model: Model, pixels: Tensor) -> Tensor:
+    """Of the classifier's input, so an image has one digest as a file and as a float tensor."""
+    if model.preprocess and not pixels.is_floating_point():
+        pixels = model.preprocess.normalise(pixels.cpu())
+    return row_digests(pixels)
+
+
+def survey(model: Model, data: LabelledImages, settings: Settings) -> tuple[Tensor, Tensor]:
     """A digest of each image, and the labels. A bad image stops a run here, before it starts."""
-    seen, labels = [], []
-    for pixels, batch_labels in in_order(model, data, settings):
-        seen += digests(pixels)
-        labels.append(batch_labels)
-    if not seen:
+    batches = [(image_digests(model, x), labels) for x, labels in in_order(model, data, settings)]
+    if not batches:
         raise ValueError("train and val must both hold images")
-    return seen, torch.cat(labels)
+    seen, labels = map(torch.cat, zip(*batches, strict=True))
+    return seen, labels
 
 
 def survey_both(
     model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
 ) -> str:
-    """Check that val is held out, and return a digest of all images and labels."""
+    """Admit both sets, and return a digest of all their images and labels."""
     surveys = [survey(model, data, settings) for data in (train, val)]
-    check_held_out(surveys[0][0], surveys[1][0])
-    parts = [b"".join(seen) + labels.numpy().tobytes() for seen, labels in surveys]
+    admit(model, surveys[0][0], surveys[1][0])
+    parts = [tensor.numpy().tobytes() for pair in surveys for tensor in pair]
     return hashlib.sha1(b"/".join(parts)).hexdigest()
 
 
-def check_held_out(train: Sequence[bytes], val: Sequence[bytes]) -> None:
-    shared = len(set(val).intersection(train))
+def admit(model: Model, train: Tensor, val: Tensor) -> None:
+    """Check that val is held out, and have the model remember both."""
+    shared = int(torch.isin(val.unique(), train).sum())
     message = f"{shared} of the {len(val)} images in val are also in train"
     if shared > MAX_SHARED * len(val):
         raise ValueError(f"{message}: val needs images that nothing was trained on")
     if shared:
         warnings.warn(message, stacklevel=2)
+    model.remember(train, val)

@@ -11,7 +11,7 @@ from fastflow.inputs.datasets import LabelledImages
 from fastflow.model import Model
 from fastflow.training import parallel
 from fastflow.training.augment import augment, rand_augment
-from fastflow.training.batches import in_order
+from fastflow.training.batches import image_digests, in_order
 from fastflow.training.seeds import seeded
 from fastflow.training.settings import Settings
 
@@ -23,6 +23,7 @@ class Encoded:
     features: Tensor  # [views, images, width]
     logits: Tensor  # [views, images, state]
     labels: Tensor  # [images, attributes]
+    digests: Tensor  # [images]
 
 
 @torch.no_grad()
@@ -33,10 +34,11 @@ def encode(
     *,
     augmented: bool = False,
     mirrored: bool = False,
+    shown: bool = False,
 ) -> Encoded:
     """Run the classifier over each image, and over its augmented views if asked."""
-    features, logits, labels = [], [], []
-    shown = augmented and settings.progress and parallel.is_main()
+    features, logits, labels, digests = [], [], [], []
+    shown = shown and settings.progress and parallel.is_main()
     with tqdm(desc="features", total=data.count, unit="img", disable=not shown) as bar:
         for index, (pixels, batch_labels) in enumerate(in_order(model, data, settings)):
             views = [model.prepare(pixels.flip(-1) if mirrored else pixels)]
@@ -51,12 +53,15 @@ def encode(
             features.append(torch.stack([pair[0] for pair in encoded]).float().cpu())
             logits.append(torch.stack([pair[1] for pair in encoded]).float().cpu())
             labels.append(batch_labels)
+            digests.append(image_digests(model, pixels))
             bar.update(len(pixels))
     if not labels:
         raise ValueError(
             "the data gave no images: it must not be empty, and must allow many passes"
         )
-    return Encoded(torch.cat(features, dim=1), torch.cat(logits, dim=1), torch.cat(labels))
+    return Encoded(
+        torch.cat(features, dim=1), torch.cat(logits, dim=1), torch.cat(labels), torch.cat(digests)
+    )
 
 
 def check_encoded(model: Model, name: str, data: Encoded) -> None:

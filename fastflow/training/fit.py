@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from fastflow.inputs.arrays import as_rows
-from fastflow.inputs.datasets import LabelledImages, Location, index_labels
+from fastflow.inputs.arrays import labelled_rows
+from fastflow.inputs.datasets import LabelledImages, Location
 from fastflow.model import Model
 from fastflow.training import lora, parallel
-from fastflow.training.batches import check_held_out, digests, survey_both
+from fastflow.training.batches import admit, row_digests, survey_both
 from fastflow.training.checkpoint import Checkpoint
 from fastflow.training.features import Encoded, check_encoded, encode
 from fastflow.training.head import train_head
@@ -84,7 +84,7 @@ def fit_features(
     """
     settings = _settings(val, preset, options)
     sets = _from_arrays(model, "train", train), _from_arrays(model, "val", val)
-    check_held_out(*(digests(torch.cat([s.features[0], s.logits[0]], dim=1)) for s in sets))
+    admit(model, sets[0].digests, sets[1].digests)
     return train_head(model, *sets, settings)
 
 
@@ -98,7 +98,7 @@ def cache_features(
     check_encoded(model, "val", encoded_val)
     if saved := checkpoint.read():
         return Encoded(**saved[0]["train"]), encoded_val
-    encoded = encode(model, train, settings, augmented=True)
+    encoded = encode(model, train, settings, augmented=True, shown=True)
     checkpoint.write({"train": vars(encoded)}, {})
     return encoded, encoded_val
 
@@ -123,6 +123,7 @@ def tune(
         options = {"with_head": with_head, "adapters": adapters}
         selection = Trainer(tuned, train, val, settings, classifier_lr=rate, **options).run()
     model.classifier, model.head = classifier, tuned.head
+    model.seen, model.calibration = tuned.seen, None
     if not with_head:
         return FitReport(model.head.temperature.tolist(), selection.losses, selection.best_step)
     return report(model.head, selection.losses, selection.best_step)
@@ -137,15 +138,8 @@ def train_classifier(
 
 
 def _from_arrays(model: Model, name: str, data: Sequence[Any]) -> Encoded:
-    if not isinstance(data, tuple | list) or len(data) != 3:
-        raise TypeError(f"{name} must be (features, logits, labels)")
-    features, logits = as_rows(model.measured_head(), data[0], data[1])
-    labels = index_labels(data[2], model.attributes)
-    if len(labels) != len(features) or not len(labels):
-        raise ValueError(f"{name} has {len(features)} rows of features and {len(labels)} labels")
-    return Encoded(
-        features.detach().float().cpu()[None], logits.detach().float().cpu()[None], labels
-    )
+    features, logits, labels = labelled_rows(model.measured_head(), model.attributes, name, data)
+    return Encoded(features[None], logits[None], labels, row_digests(features, logits))
 
 
 def _settings(val: Any, preset: str | None, options: dict[str, Any]) -> Settings:

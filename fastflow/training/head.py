@@ -66,5 +66,6 @@ def train_head(model: Model, train: Encoded, val: Encoded, settings: Settings) -
                 break
 
     model.head.load_state_dict(best)
+    model.calibration = None
     parallel.share_weights(model.head)
     return report(model.head, losses, best_step)

@@ -125,7 +125,7 @@ class Trainer:
 
         self.optimiser.zero_grad()
         model.load_state_dict(self.selection.best)
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format)
         model.head.requires_grad_(True).eval()
         parallel.share_weights(model)
         return self.selection
@@ -204,8 +204,8 @@ def _prefer_channels_last(model: Model, example: Tensor) -> None:
     """Convolutions train faster in that layout, but a module that calls `view` fails in it."""
     classifier = model.require_classifier()
     try:
-        classifier.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        classifier.to(memory_format=torch.channels_last)
         with torch.no_grad():
             model.encode(torch.cat([example, example]))
     except RuntimeError:
-        classifier.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        classifier.to(memory_format=torch.contiguous_format)

@@ -20,9 +20,12 @@ def join(model: nn.Module) -> None:
         model.cuda()
     if not distributed.is_initialized():
         distributed.init_process_group("nccl" if on_gpu else "gloo")
-        atexit.register(
-            lambda: distributed.is_initialized() and distributed.destroy_process_group()
-        )
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def size() -> int:

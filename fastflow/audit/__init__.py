@@ -1,0 +1,1 @@
+"""Fairness and calibration metrics with intervals, and the report that shows them."""

@@ -1,0 +1,64 @@
+"""How sure the model is of an image's label, in several ways. Higher always means surer."""
+
+import torch
+from torch import Tensor
+
+from fastflow.space import Space
+
+SCORES = ("confidence", "entropy", "votes", "interval", "ttest")
+FROM_DRAWS = SCORES[2:]
+
+SORTED_VALUES = 2**22  # how many values `quantiles` sorts at a time
+
+
+def check_score(name: str) -> None:
+    if name not in SCORES:
+        raise ValueError(f"unknown score {name!r}: choose from {', '.join(SCORES)}")
+
+
+def count_votes(space: Space, draws: Tensor) -> Tensor:
+    def share(part: Tensor) -> Tensor:
+        # All prototypes have one length, so the nearest is the one at the largest coordinate.
+        top, nearest = part.max(dim=2)
+        counts = part.new_zeros(len(part), part.shape[2])
+        counts.scatter_add_(1, nearest, top * 0 + 1)  # a draw that is NaN makes the row NaN
+        return counts / counts.sum(dim=1, keepdim=True)
+
+    return space.map(share, draws)
+
+
+def quantiles(space: Space, draws: Tensor, level: float) -> Tensor:
+    """[images, state, 2]: the bounds of the central `level` of the draws, as probabilities."""
+    if not len(draws):
+        return draws.new_empty(0, draws.shape[2], 2)
+    tails = draws.new_tensor([(1 - level) / 2, (1 + level) / 2])
+    parts = draws.split(max(1, SORTED_VALUES // draws[0].numel()))
+    bounds = [space.to_probs(part).quantile(tails, dim=1) for part in parts]
+    return torch.cat(bounds, dim=1).permute(1, 2, 0)
+
+
+def score(name: str, space: Space, probs: Tensor, draws: Tensor | None) -> Tensor:
+    """[images, attributes]. The scores in FROM_DRAWS need the draws."""
+    parts = probs.split(space.sizes, dim=1)
+    if name == "confidence":
+        return torch.stack([part.amax(dim=1) for part in parts], dim=1)
+    if name == "entropy":
+        return torch.stack([-torch.special.entr(part).sum(dim=1) for part in parts], dim=1)
+    assert draws is not None
+    pairs = zip(parts, draws.split(space.sizes, dim=2), strict=True)
+    return torch.stack([_from_draws(name, *pair) for pair in pairs], dim=1)
+
+
+def _from_draws(name: str, probs: Tensor, draws: Tensor) -> Tensor:
+    space, top = Space((probs.shape[1],)), probs.topk(2, dim=1).indices
+    if name == "votes":
+        return count_votes(space, draws).gather(1, top[:, :1])[:, 0]
+    if name == "interval":
+        low, high = quantiles(space, draws, 0.95).unbind(dim=2)
+        return (low - high).gather(1, top[:, :1])[:, 0]
+    # CARD's paired test of the two likeliest classes. Its p-value would round to 0, so t stands in.
+    best, second = space.to_probs(draws).take_along_dim(top[:, None], dim=2).unbind(dim=2)
+    gaps, n = best - second, draws.shape[1]
+    variance = (gaps - gaps.mean(dim=1, keepdim=True)).square().sum(dim=1) / max(1, n - 1)
+    # The floor keeps rounding from ranking images whose draws all agree.
+    return gaps.mean(dim=1) / (variance.clamp(min=1e-4) / n).sqrt()
