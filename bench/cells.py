@@ -107,7 +107,7 @@ class Case:
     def _peer(self, build, dtype, solver=None):
         model, cell = self.model, self.cell
         evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), cell.state)
-        noise = shared_noise(cell.n, cell.state, 0, self.device, torch.float32)
+        noise = shared_noise(cell.n, cell.state, 0, self.device)
         head = FoldedHead(fold(model.head, evaluations), noise, dtype).to(self.device)
         if cell.call == "sample_features":
             return peers.in_chunks(build, head, *(tensor.clone() for tensor in self.inputs))

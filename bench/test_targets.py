@@ -1,10 +1,14 @@
 """The target cases alone, under pytest-benchmark: `pytest bench`. Each group is one case."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from bench.cells import Case, Cell
+from bench.heads import random_inputs, random_model
 from bench.measure import timed
+from fastflow import sample_features
 
 CPU = ["fastflow cpu half", "fastflow cpu float32", "ONNX Runtime"]
 GPU = ["fastflow cuda half", "fastflow triton half", "torch.compile"]
@@ -27,3 +31,17 @@ def test_head(benchmark, device, images, nfe, name):
     assert (torch.as_tensor(run(*case.inputs)[1]) - exact).abs().max() < 0.005
     benchmark.group = f"{device}, {images} images, {nfe} evaluations"
     benchmark(timed, run, case.inputs, case.device)
+
+
+HEADS = {name: {"method": name} for name in ("ccfm", "vp", "ve", "edm")}
+HEADS["ccfm, 13 attributes"] = {"sizes": (2,) * 13}
+
+
+@pytest.mark.benchmark(group="8 images, 36 evaluations, by method")
+@pytest.mark.parametrize("name", HEADS)
+def test_methods(benchmark, name):
+    model = random_model(**HEADS[name]).to("cuda" if torch.cuda.is_available() else "cpu")
+    run = partial(sample_features, model, solver="euler", steps=36)
+    inputs = random_inputs(model, 8)
+    assert run(*inputs).nfe == 36
+    benchmark(timed, run, inputs, model.device)

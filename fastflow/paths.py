@@ -55,7 +55,7 @@ def trajectories_features(
     check_values(head, features, logits)
     planned = schedule(head.method, solver, positive_integer("steps", steps), classes)
     backend = Reference(fold(head, planned), device, "float32")
-    noise = shared_noise(positive_integer("n", n), model.space.width, seed, device, torch.float32)
+    noise = shared_noise(positive_integer("n", n), model.space.width, seed, device)
     with torch.autocast(device.type, enabled=False):
         field = Field(backend.program, features, logits)
         states = [y for y, _ in evaluations(field, noise, backend.table)]

@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from operator import attrgetter
 
@@ -31,6 +31,10 @@ class Plan:
     settings: Settings
     device: torch.device
     dtype: torch.dtype
+
+    @cached_property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
 
 
 class _Snapshot:

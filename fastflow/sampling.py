@@ -6,28 +6,21 @@ from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from fastflow.backends.adaptive import Adaptive
 from fastflow.checks import positive_integer
-from fastflow.inputs.arrays import as_rows, check_values
-from fastflow.inputs.images import Images, as_items, as_tensor, slices
+from fastflow.drawing import draw
+from fastflow.inputs.arrays import as_rows
+from fastflow.inputs.images import Images, as_items
 from fastflow.methods import Method
 from fastflow.model import Model
-from fastflow.noise import IndependentNoise, shared_noise
+from fastflow.noise import Noise, noise_source
 from fastflow.plans import Plan, plan, weight_digests
 from fastflow.result import Decision, Result
-from fastflow.scores import FROM_DRAWS, count_votes, score
+from fastflow.scores import FROM_DRAWS
 from fastflow.solvers import DEFAULT_STEPS
 from fastflow.thresholds import Calibration
-
-# One call of a backend covers at most this many images and this many values of draws, which bounds
-# its memory. On a CPU it also has a bounded number of evaluations, so that Ctrl-C is heard.
-CALL_IMAGES = 4096
-CALL_VALUES = 2**23
-CPU_CALL_EVALUATIONS = 2**16
 
 
 class Options(NamedTuple):
@@ -68,7 +61,7 @@ def sample(
     solver: str | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    noise: str | Tensor | np.ndarray = "shared",
+    noise: Noise = "shared",
     backend: str = "auto",
     precision: str = "auto",
     keep_draws: bool = True,
@@ -112,7 +105,7 @@ def sample_features(
     solver: str | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    noise: str | Tensor | np.ndarray = "shared",
+    noise: Noise = "shared",
     backend: str = "auto",
     precision: str = "auto",
     keep_draws: bool = True,
@@ -128,7 +121,7 @@ def draw_features(
     features: Any,
     logits: Any,
     options: Options,
-    noise: str | Tensor | np.ndarray = "shared",
+    noise: Noise = "shared",
     backend: str = "auto",
     precision: str = "auto",
     keep_draws: bool = True,
@@ -147,58 +140,23 @@ def _draw(
     batches: Iterable[tuple[Tensor, Tensor]],
     count: int,
     options: Options,
-    noise: str | Tensor | np.ndarray,
+    noise: Noise,
     keep_draws: bool,
     wanted: str | None = None,
 ) -> Result:
-    n, seed = options.n, options.seed
     decision = _decide(model, options, noise)
     wanted = wanted or (decision.score if isinstance(decision, Calibration) else "")
-    space, settings, device, dtype = model.space, planned.settings, planned.device, planned.dtype
-    source = _noise_source(noise, count, n, space.width, seed, planned)
-    limit = min(CALL_IMAGES, CALL_VALUES // (n * space.width))
-    if device.type == "cpu":
-        limit = min(limit, CPU_CALL_EVALUATIONS // (n * settings.nfe))
-
-    probs = draws = votes = None
-    scores: dict[str, Tensor] = {}
-    done = 0
-    for batch in batches:
-        size = batch[0].shape[0]
-        parts = (
-            [batch]
-            if 0 < size <= limit
-            else [(batch[0][i], batch[1][i]) for i in slices(size, max(1, limit))]
-        )
-        for features, logits in parts:
-            rows = slice(done, done + features.shape[0])
-            if isinstance(source, IndependentNoise):
-                start = _place(source.take(rows.stop - done), planned)
-            else:
-                start = source if source.ndim == 2 else _place(source[rows], planned)
-            features, logits = _place(features, planned), _place(logits, planned)
-            drawn, mean, failed = planned.backend.run(features, logits, start)
-            if failed:
-                check_values(model.head, features, logits, done)
-                image = done + int(mean.sum(dim=1).isfinite().int().argmin())
-                raise OverflowError(f"image {image}: the head overflowed in {settings.precision}")
-            mean = mean if model.method.anchored else space.to_probs(mean)
-            probs = _gather(probs, mean, rows, count)
-            if keep_draws:
-                draws = _gather(draws, drawn, rows, count)
-            elif settings.spread:
-                votes = _gather(votes, count_votes(space, drawn), rows, count)
-                if wanted in FROM_DRAWS:
-                    scores[wanted] = _gather(
-                        scores.get(wanted), score(wanted, space, mean, drawn), rows, count
-                    )
-            done = rows.stop
-    if probs is None:
-        probs = votes = torch.empty(0, space.width, dtype=dtype, device=device)
-        draws = probs.new_empty(0, n, space.width)
+    source = noise_source(noise, count, options.n, model.space.width, options.seed, planned.device)
+    needed = wanted if wanted in FROM_DRAWS else None
+    found = draw(
+        model.measured_head(), planned, batches, count, options.n, source, keep_draws, needed
+    )
+    settings = planned.settings
     if type(planned.backend) is Adaptive:
         settings = replace(settings, nfe=planned.backend.nfe)
-    return Result(model.attributes, settings, decision, probs, draws, votes, scores)
+    scores = {wanted: found["score"]} if "score" in found else {}
+    parts = found["probs"], found.get("draws"), found.get("votes")
+    return Result(model.attributes, settings, decision, *parts, scores)
 
 
 def _decide(model: Model, options: Options, noise: object) -> Decision:
@@ -215,43 +173,6 @@ def _decide(model: Model, options: Options, noise: object) -> Decision:
     if weight_digests(model) != calibration.weights:
         return "the model's weights have changed since its threshold was set: calibrate again"
     return calibration
-
-
-def _gather(whole: Tensor | None, part: Tensor, rows: slice, count: int) -> Tensor:
-    if whole is None:
-        if rows.stop == count:
-            return part
-        whole = part.new_empty(count, *part.shape[1:])
-    whole[rows] = part
-    return whole
-
-
-def _place(tensor: Tensor, planned: Plan) -> Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype is not planned.dtype or tensor.device != planned.device:
-        tensor = tensor.to(planned.device, planned.dtype)
-    return tensor.contiguous()
-
-
-def _noise_source(
-    noise: str | Tensor | np.ndarray, count: int, n: int, width: int, seed: int, planned: Plan
-) -> Tensor | IndependentNoise:
-    if isinstance(noise, str):
-        if noise == "shared":
-            return shared_noise(n, width, seed, planned.device, planned.dtype)
-        if noise == "independent":
-            return IndependentNoise(n, width, seed)
-        raise ValueError(f'noise must be "shared", "independent" or a tensor, not {noise!r}')
-    table = as_tensor(noise)
-    if table.shape not in ((n, width), (count, n, width)):
-        raise ValueError(
-            f"the noise has shape {list(table.shape)}, but n={n} needs [{n}, {width}] or "
-            f"[{count}, {n}, {width}]"
-        )
-    if table.is_cpu and not table.isfinite().all():
-        raise ValueError("the noise holds NaN or infinity")
-    return _place(table, planned) if table.ndim == 2 else table
 
 
 def _check_model(model: object) -> None:

@@ -10,7 +10,7 @@ import torch
 
 import fastflow
 from bench.heads import random_inputs, random_model, randomise
-from fastflow import sample_features, sampling
+from fastflow import drawing, sample_features
 from tests.models import tiny_model
 
 
@@ -67,7 +67,7 @@ def test_one_logit_is_a_sigmoid():
 def test_a_job_cut_into_calls_gives_the_same_answer(model, inputs, monkeypatch, noise, keep_draws):
     options = {"n": 20, "solver": "heun", "steps": 3, "noise": noise}
     whole = sample_features(model, *inputs, **options)
-    monkeypatch.setattr(sampling, "CALL_VALUES", 2 * 20 * 3)
+    monkeypatch.setattr(drawing, "CALL_VALUES", 2 * 20 * 3)
     parts = sample_features(model, *inputs, **options, keep_draws=keep_draws)
     assert torch.equal(parts.probs, whole.probs) and torch.equal(parts.votes, whole.votes)
     if keep_draws:
@@ -75,6 +75,19 @@ def test_a_job_cut_into_calls_gives_the_same_answer(model, inputs, monkeypatch, 
     else:
         with pytest.raises(ValueError, match="keep_draws=True"):
             parts.interval()
+
+
+@pytest.mark.parametrize("noise", ["shared", "independent", torch.randn(5, 20, 3)])
+@pytest.mark.parametrize("anchored", [True, False])
+def test_the_draws_of_one_image_cut_into_calls(inputs, monkeypatch, noise, anchored):
+    model = random_model((3,), 12, anchored=anchored)
+    options = {"n": 20, "solver": "heun", "steps": 3, "noise": noise}
+    whole = sample_features(model, *inputs, **options)
+    monkeypatch.setattr(drawing, "CALL_VALUES", 7 * 3)
+    monkeypatch.setattr("fastflow.noise.CACHED_VALUES", 0)
+    assert torch.equal(sample_features(model, *inputs, **options).draws, whole.draws)
+    parts = sample_features(model, *inputs, **options, keep_draws=False)
+    torch.testing.assert_close([parts.probs, parts.votes], [whole.probs, whole.votes])
 
 
 def test_noise(model, inputs):

@@ -45,7 +45,7 @@ def groups(section: Section) -> Figure:
         own = rows.loc[main.index + i]
         errors = (own["accuracy"] - own["accuracy_low"], own["accuracy_high"] - own["accuracy"])
         heights = np.arange(len(own)) + 0.3 * (i - (len(systems) - 1) / 2)
-        look = style | {"linestyle": "", "markersize": 4, "elinewidth": 1.2}
+        look: Any = style | {"linestyle": "", "markersize": 4, "elinewidth": 1.2}
         axes.errorbar(own["accuracy"], heights, xerr=np.abs(errors), label=system, **look)
     axes.axvline(section.summary["accuracy"].iloc[0], color="#555", linewidth=0.8, label="overall")
     axes.set_yticks(range(len(main)), list(map(_short, main["group"])), parse_math=False)
@@ -93,7 +93,7 @@ def reliability(section: Section) -> Figure:
     low = min(rows["confidence"].min(), 0.5)
     axes.plot([low, 1], [low, 1], color="#555", linewidth=0.8, label="perfect")
     for (system, own), style in zip(rows.groupby("system", sort=False), STYLES, strict=False):
-        axes.plot(own["confidence"], own["accuracy"], label=system, **style | {"marker": ""})
+        axes.plot(own["confidence"], own["accuracy"], label=system, markersize=0, **style)
         sizes = 8 + 90 * own["images"] / rows["images"].max()
         axes.scatter(
             own["confidence"],
