@@ -20,7 +20,8 @@ void read_features(const Program& p, const Job& job, int image, float* scratch) 
   for (int k = p.features; k < p.gate.words * Math::kPerWord; ++k) scratch[k] = 0;
   Word* words = job.normalised + std::int64_t(image) * (p.gate.words + kPad);
   const auto input = [&](int, int k) { return load(scratch + k); };
-  encode<Math, false, 1>(p.gate.words * Math::kPerWord, input, words, 0, job.steps + image, nullptr);
+  encode<Math, false, 1>(p.gate.words * Math::kPerWord, input, words, 0, job.steps + image,
+                         nullptr);
 }
 
 void read_image(const Program& p, const Job& job, int image, float* scratch) {
@@ -77,7 +78,8 @@ void condition(const Program& p, const Job& job, int first, int images, int pane
 // Takes up to kTileRows draws, of any images, from noise to label.
 class Solver {
  public:
-  Solver(const Program& p, const Job& job, std::int64_t first_row, int rows, Tile& tile, float* states)
+  Solver(const Program& p, const Job& job, std::int64_t first_row, int rows, Tile& tile,
+         float* states)
       : p_(p), job_(job), rows_(rows), tile_(tile) {
     x_ = reinterpret_cast<State>(states);
     y_ = x_ + p.state + 1;
@@ -97,7 +99,7 @@ class Solver {
     for (int e = 0; e < p_.evaluations; ++e) {
       scale_ = p_.scale + std::int64_t(e) * kUnits;
       shift_ = p_.shift + std::int64_t(e) * kUnits;
-      first_block(p_.table[e].input_scale);
+      first_block<Math>(p_.table[e].input_scale);
       block<Math, 1, false>(tile_.h0, tile_.h1);
       block<Math, 2, false>(tile_.h1, tile_.h2);
       block<Math, 3, true>(tile_.h2, tile_.h1);
@@ -126,7 +128,8 @@ class Solver {
   void start() {
     for_attributes([&](int first, int last, float spread, float uniform) {
       for (int r = 0; r < rows_; ++r) {
-        const float* noise = job_.noise + image_[r] * job_.noise_stride + std::int64_t(draw_[r]) * p_.state;
+        const float* noise =
+            job_.noise + image_[r] * job_.noise_stride + std::int64_t(draw_[r]) * p_.state;
         const int image = image_[r] * p_.state;
         for (int s = first; s < last; ++s) {
           const float mean = (job_.prior[image + s] - uniform) * spread;
@@ -136,22 +139,41 @@ class Solver {
       }
     });
     for (int s = 0; s < p_.state; ++s) {
-      for (int r = rows_; r % kLanes; ++r) x_[s][r] = y_[s][r] = log_prior_[s][r] = out_[s][r] = 0;
+      for (int r = rows_; r % kLanes; ++r) x_[s][r] = y_[s][r] = log_prior_[s][r] = 0;
     }
   }
 
+  // Writes the state as pairs of int16s over out_, which is free until the output layer.
+  void encode_state() {
+    for (int r = 0; r < rows_; r += kLanes) {
+      Floats length = splat(1e-30f);
+      for (int s = 0; s < p_.state; ++s) length += load(y_[s] + r) * load(y_[s] + r);
+      for (int i = 0; i < kLanes; ++i) length[i] = __builtin_sqrtf(length[i]);
+      store(tile_.steps + r, length * (1 / kFixedNorm));
+      const Floats factor = kFixedNorm / length;
+      const auto fixed = [&](int s) { return Words(round_to_int(load(y_[s] + r) * factor)); };
+      for (int s = 0; s < p_.state; s += 2) {
+        store(out_[s / 2] + r,
+              (fixed(s) & 0xffff) | (s + 1 < p_.state ? fixed(s + 1) << 16 : Words{}));
+      }
+    }
+  }
+
+  template <class Math>
   void first_block(float input_scale) {
+    if (Math::kPerWord == 2) encode_state();
     const float *scale = scale_, *shift = shift_, *from_prior = job_.from_prior;
     Tile& tile = tile_;
-    const auto* state = reinterpret_cast<const Word*>(y_[0]);
+    const auto* state = reinterpret_cast<const Word*>(Math::kPerWord == 2 ? out_[0] : y_[0]);
     for (int panel = 0; panel < kWidths[0] / kPanel; ++panel) {
       for_groups(rows_, [&](int, int first, auto size) INLINE_LAMBDA {
         const float* priors[size.value];
         UNROLL for (int r = 0; r < size.value; ++r) {
           priors[r] = from_prior + image_[first + r] * kWidths[0];
         }
-        const Group group = {state + first, 1, kTileRows, nullptr, nullptr, p_.state};
-        multiply<Float32, false, size.value>(
+        const Group group = {state + first,      1,       kTileRows,
+                             tile.steps + first, nullptr, p_.from_state.words};
+        multiply<Math, false, size.value>(
             group, p_.from_state, panel, nullptr, [&](int r, int j, Floats sum) INLINE_LAMBDA {
               const Floats linear = sum * input_scale + load(priors[r] + j);
               store(tile.h0[first + r] + j, relu(linear * load(scale + j) + load(shift + j)));
@@ -168,12 +190,11 @@ class Solver {
       UNROLL for (int r = 0; r < size.value; ++r) {
         gates[r] = job_.gates + image_[first + r] * kGates + kOffsets[Block - 1];
       }
-      const auto gated = [&](int r, int k) INLINE_LAMBDA {
-        return load(in[first + r] + k) * load(gates[r] + k);
-      };
-      tile.active_count[group] = encode<Math, true, size.value>(
-          kWidths[Block - 1], gated, tile.words[first], 512 + kPad, tile.steps + first,
-          tile.active[group]);
+      const auto gated = [&](int r, int k)
+                             INLINE_LAMBDA { return load(in[first + r] + k) * load(gates[r] + k); };
+      tile.active_count[group] =
+          encode<Math, true, size.value>(kWidths[Block - 1], gated, tile.words[first], 512 + kPad,
+                                         tile.steps + first, tile.active[group]);
     });
   }
 
@@ -188,7 +209,7 @@ class Solver {
       const Word* ahead = w.data + (panel + 1) * w.words * kPanel;
       const Word* enough = ahead + w.words * kPanel;
       for_groups(rows_, [&](int g, int first, auto size) INLINE_LAMBDA {
-        const Group group = {tile.words[first], 512 + kPad,     1,
+        const Group group = {tile.words[first],  512 + kPad,     1,
                              tile.steps + first, tile.active[g], tile.active_count[g]};
         multiply<Math, true, size.value>(
             group, w, panel, ahead, [&](int r, int j, Floats sum) INLINE_LAMBDA {
@@ -200,10 +221,12 @@ class Solver {
     }
   }
 
-  // The state is too narrow to fill the lanes, so here they run along the inputs.
+  // The state is too narrow to fill the lanes, so here they run along the inputs. Rows past the
+  // last are cleared, since stray bits there could be slow denormals.
   void output() {
+    for (int s = 0; s < p_.state; ++s) store(out_[s] + (rows_ - 1) / kLanes * kLanes, Floats{});
     for_groups(rows_, [&](int, int first, auto size) INLINE_LAMBDA {
-      for (int s = 0; s < p_.state; s += 2) {
+      for (int s = 0; s < p_.outputs; s += 2) {
         const float* weights = p_.out_weight + s * kWidths[4];
         Floats sums[size.value][2] = {};
         for (int k = 0; k < kWidths[4]; k += kLanes) {
@@ -215,8 +238,8 @@ class Solver {
           }
         }
         UNROLL for (int r = 0; r < size.value; ++r) {
-          out_[s][first + r] = sum_lanes(sums[r][0]) + p_.out_bias[s];
-          out_[s + 1][first + r] = sum_lanes(sums[r][1]) + p_.out_bias[s + 1];
+          out_[p_.out_columns[s]][first + r] = sum_lanes(sums[r][0]) + p_.out_bias[s];
+          out_[p_.out_columns[s + 1]][first + r] = sum_lanes(sums[r][1]) + p_.out_bias[s + 1];
         }
       }
     });
@@ -228,7 +251,7 @@ class Solver {
       for (int r = 0; r < rows_; r += kLanes) {
         Floats top = splat(-__builtin_inff()), sum{};
         for (int s = first; s < last; ++s) {
-          const Floats net = load(out_[s] + r);
+          const Floats net = s > first ? load(out_[s] + r) : Floats{};
           // net * 0 is NaN where net overflowed, which the softmax would take for certainty.
           const Floats z = load(log_prior_[s] + r) + evidence * spread * load(y_[s] + r) + net;
           store(out_[s] + r, z + net * 0.0f);
@@ -275,7 +298,8 @@ class Solver {
   int image_[kTileRows], draw_[kTileRows];
 };
 
-void solve(const Program& p, const Job& job, std::int64_t first, int rows, Tile& tile, float* states) {
+void solve(const Program& p, const Job& job, std::int64_t first, int rows, Tile& tile,
+           float* states) {
   Solver solver(p, job, first, rows, tile, states);
   p.half ? solver.run<Fixed16>() : solver.run<Float32>();
 }

@@ -53,7 +53,11 @@ struct Program {
   const float* inverse_temperature;
   Matrix gate, from_state, from_prior, hidden[4];
   const float* gate_bias;
-  const float* out_weight;  // [state rounded up to even][512]
+  // A softmax is the same after a shift, so an anchored head leaves each attribute's first output
+  // at 0 and computes the others relative to it. For two classes that halves the output layer.
+  int outputs;              // that are computed, rounded up to even
+  const int* out_columns;   // [outputs], where each goes in the state; padding goes past its end
+  const float* out_weight;  // [outputs][512]
   const float* out_bias;
   const float* scale;
   const float* shift;

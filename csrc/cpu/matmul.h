@@ -14,7 +14,8 @@ struct Float32 {
   static constexpr int kPerWord = 1;
 
   INLINE static void columns(const Word* weights, std::int64_t k, std::int64_t, Ints* out) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[v] = load<Ints>(weights + k * kPanel + v * kLanes);
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[v] =
+        load<Ints>(weights + k * kPanel + v * kLanes);
   }
   INLINE static Sum multiply_add(Sum sum, const Word* input, Ints weights) {
     return sum + load<float>(input) * Floats(weights);
@@ -29,7 +30,8 @@ struct Fixed16 {
   using Sum = Ints;
   static constexpr int kPerWord = 2;
 
-  INLINE static void columns(const Word* weights, std::int64_t first, std::int64_t last, Ints* out) {
+  INLINE static void columns(const Word* weights, std::int64_t first, std::int64_t last,
+                             Ints* out) {
     UNROLL for (int v = 0; v < kPanelVectors / 2; ++v) {
       const Ints a = load<Ints>(weights + first * (kPanel / 2) + v * kLanes);
       const Ints b = load<Ints>(weights + last * (kPanel / 2) + v * kLanes);
@@ -98,13 +100,15 @@ struct Group {
 // Calls finish(row, output, values) for each vector of one panel of the product.
 // Meanwhile it fetches a cache line from `ahead` per word, for the caller's next panel.
 template <class Math, bool Sparse, int Rows, class Finish>
-INLINE void multiply(const Group& in, const Matrix& w, int panel, const Word* ahead, Finish finish) {
+INLINE void multiply(const Group& in, const Matrix& w, int panel, const Word* ahead,
+                     Finish finish) {
   const Word* weights = w.data + std::int64_t(panel) * w.words * kPanel;
   typename Math::Sum sums[Rows][kPanelVectors] = {};
   for (std::int64_t i = 0; i < in.count; ++i) {
     const std::int64_t first = Math::kPerWord * i, last = first + Math::kPerWord - 1;
     Ints columns[kPanelVectors];
-    Math::columns(weights, Sparse ? in.active[first] : first, Sparse ? in.active[last] : last, columns);
+    Math::columns(weights, Sparse ? in.active[first] : first, Sparse ? in.active[last] : last,
+                  columns);
     if (Sparse) __builtin_prefetch(ahead + 16 * i, 0, 2);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Word* input = in.words + r * in.row_stride + i * in.word_stride;
@@ -135,12 +139,23 @@ INLINE void for_groups(int rows, Body body) {
     const int size = small + (group < larger);
     static_assert(kGroupRows == 6);
     switch (size) {
-      case 1: body(group, first, Count<1>{}); break;
-      case 2: body(group, first, Count<2>{}); break;
-      case 3: body(group, first, Count<3>{}); break;
-      case 4: body(group, first, Count<4>{}); break;
-      case 5: body(group, first, Count<5>{}); break;
-      default: body(group, first, Count<6>{});
+      case 1:
+        body(group, first, Count<1>{});
+        break;
+      case 2:
+        body(group, first, Count<2>{});
+        break;
+      case 3:
+        body(group, first, Count<3>{});
+        break;
+      case 4:
+        body(group, first, Count<4>{});
+        break;
+      case 5:
+        body(group, first, Count<5>{});
+        break;
+      default:
+        body(group, first, Count<6>{});
     }
     first += size;
   }

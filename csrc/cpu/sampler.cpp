@@ -87,7 +87,8 @@ Matrix Sampler::pack(const float* weight, int outputs, int inputs, int words, bo
       const int vector = j % panel / lanes, lane = j % lanes;
       const int place = vector / 2 * 2 * lanes + lane / 4 * 8 + vector % 2 * 4 + lane % 4;
       auto* column = reinterpret_cast<std::int16_t*>(start) + place;
-      for (int k = 0; k < 2 * words; ++k) column[k * panel] = std::int16_t(std::lrint(at(k) / step));
+      for (int k = 0; k < 2 * words; ++k)
+        column[k * panel] = std::int16_t(std::lrint(at(k) / step));
     } else {
       float* column = reinterpret_cast<float*>(start) + j % panel;
       for (int k = 0; k < words; ++k) column[k * panel] = at(k);
@@ -103,8 +104,23 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
   p.sizes = keep(shape.sizes, p.attributes);
   p.inverse_temperature = keep(arrays.inverse_temperature, state);
   p.gate_bias = keep(arrays.gate_bias, kGates);
-  p.out_weight = keep(arrays.out_weight, state * kWidths[4], kWidths[4]);
-  p.out_bias = keep(arrays.out_bias, state, 1);
+  std::vector<int> columns;
+  std::vector<float> out_weight, out_bias;
+  for (int a = 0, first = 0; a < p.attributes; first += p.sizes[a++]) {
+    const auto relative = [&](const float* rows, int s, int width, int k) {
+      return rows[s * width + k] - (p.anchored ? rows[first * width + k] : 0);
+    };
+    for (int s = first + p.anchored; s < first + p.sizes[a]; ++s) {
+      columns.push_back(s);
+      out_bias.push_back(relative(arrays.out_bias, s, 1, 0));
+      for (int k = 0; k < 512; ++k) out_weight.push_back(relative(arrays.out_weight, s, 512, k));
+    }
+  }
+  if (columns.size() % 2) columns.push_back(p.state);
+  p.outputs = int(columns.size());
+  p.out_columns = keep(columns.data(), columns.size());
+  p.out_weight = keep(out_weight.data(), out_weight.size(), kWidths[4]);
+  p.out_bias = keep(out_bias.data(), out_bias.size(), 1);
   p.scale = keep(arrays.scale, evaluations * kUnits);
   p.shift = keep(arrays.shift, evaluations * kUnits);
   p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), evaluations);
@@ -122,7 +138,8 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
     return matrix;
   };
   p.from_prior = add(arrays.prior_weight, kWidths[0], p.state, p.state, false);
-  p.from_state = add(arrays.state_weight, kWidths[0], p.state, p.state, false);
+  p.from_state =
+      add(arrays.state_weight, kWidths[0], p.state, divide_up(p.state, per_word), p.half);
   for (int i = 0; i < 4; ++i) {
     p.hidden[i] =
         add(arrays.hidden_weights[i], kWidths[i + 1], kWidths[i], kWidths[i] / per_word, p.half);

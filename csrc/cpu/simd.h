@@ -82,7 +82,9 @@ INLINE Ints zip_high(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi16(__m512i
 INLINE Floats permute(Floats x, Ints lanes) {
   return _mm512_maskz_permutexvar_ps(-1, __m512i(lanes), x);
 }
-INLINE void store_int16(void* to, Ints x) { store(to, _mm512_maskz_cvtepi32_epi16(-1, __m512i(x))); }
+INLINE void store_int16(void* to, Ints x) {
+  store(to, _mm512_maskz_cvtepi32_epi16(-1, __m512i(x)));
+}
 
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
