@@ -14,6 +14,8 @@ from fastflow.space import Space
 CPU_BATCH_VALUES = 32 * 3 * 112 * 112
 GPU_BATCH_VALUES = 256 * 3 * 224 * 224
 
+_OWN = frozenset(vars(nn.Module()))  # the attributes that every module has
+
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside torch.compile, DataParallel and DDP, whose names are the saved ones."""
@@ -80,27 +82,32 @@ def stand_in(module: nn.Module, training: bool) -> nn.Module:
 
     Switching the user's module to eval and back would be seen by other threads that use it.
     """
-    twins = {id(original): object.__new__(type(original)) for original in module.modules()}
+    originals = list(module.modules())
+    twins = {id(original): object.__new__(type(original)) for original in originals}
 
     def redirect(value: object) -> object:
         if type(value) is list or type(value) is tuple:
             return type(value)(map(redirect, value))
+        if type(value) is dict:  # which may be a cache of the module's weights
+            return {key: redirect(item) for key, item in value.items()}
         if isinstance(value, MethodType) and id(value.__self__) in twins:
             return MethodType(value.__func__, twins[id(value.__self__)])
         return twins.get(id(value), value)
 
-    for original in module.modules():
+    for original in originals:
         state = vars(twins[id(original)])
-        state.update({key: redirect(value) for key, value in vars(original).items()})
+        state.update(vars(original), training=training, _compiled_call_impl=None)
         state["_modules"] = {key: redirect(child) for key, child in original._modules.items()}
-        # Some modules cache values of their weights in a dict, and empty it when told to train.
-        state.update({k: dict(v) for k, v in state.items() if type(v) is dict and k[0] != "_"})
-        state["_compiled_call_impl"] = None
+        if type(original).__module__.startswith("torch.nn."):
+            continue
+        state.update({key: redirect(value) for key, value in state.items() if key not in _OWN})
         if "_orig_mod" in state["_modules"]:  # compiled code is tied to the original
             state["forward"] = state["_modules"]["_orig_mod"].__call__
     twin = twins[id(module)]
-    for mode in dict.fromkeys([True, training]):
-        twin.train(mode)
+    # A module with a train() of its own may freeze parts there, or empty its caches.
+    if any(type(original).train is not nn.Module.train for original in originals):
+        twin.train()
+        twin.train(training)
     return twin
 
 

@@ -126,21 +126,26 @@ class Solver {
   }
 
   void start() {
+    const float *noise[kTileRows], *log_prior[kTileRows];
+    for (int r = 0; r < kTileRows; ++r) {
+      const int row = r < rows_ ? r : 0;  // the lanes past the last row repeat the first
+      noise[r] = job_.noise + image_[row] * job_.noise_stride + std::int64_t(draw_[row]) * p_.state;
+      log_prior[r] = job_.log_prior + image_[row] * p_.state;
+    }
     for_attributes([&](int first, int last, float spread, float uniform) {
-      for (int r = 0; r < rows_; ++r) {
-        const float* noise =
-            job_.noise + image_[r] * job_.noise_stride + std::int64_t(draw_[r]) * p_.state;
-        const int image = image_[r] * p_.state;
-        for (int s = first; s < last; ++s) {
-          const float mean = (job_.prior[image + s] - uniform) * spread;
-          x_[s][r] = y_[s][r] = p_.noise_weight * noise[s] + p_.prior_weight * mean;
-          log_prior_[s][r] = job_.log_prior[image + s];
+      for (int s = first; s < last; ++s) {
+        for (int r = 0; r < rows_; r += kLanes) {
+          Floats start, log_p;
+          UNROLL for (int i = 0; i < kLanes; ++i) start[i] = noise[r + i][s],
+                                                  log_p[i] = log_prior[r + i][s];
+          start =
+              p_.noise_weight * start + p_.prior_weight * spread * (exp_negative(log_p) - uniform);
+          store(x_[s] + r, start);
+          store(y_[s] + r, start);
+          store(log_prior_[s] + r, log_p);
         }
       }
     });
-    for (int s = 0; s < p_.state; ++s) {
-      for (int r = rows_; r % kLanes; ++r) x_[s][r] = y_[s][r] = log_prior_[s][r] = 0;
-    }
   }
 
   // Writes the state as pairs of int16s over out_, which is free until the output layer.
@@ -221,10 +226,35 @@ class Solver {
     }
   }
 
-  // The state is too narrow to fill the lanes, so here they run along the inputs. Rows past the
-  // last are cleared, since stray bits there could be slow denormals.
   void output() {
+    // Rows past the last are cleared, since stray bits there could be slow denormals.
     for (int s = 0; s < p_.state; ++s) store(out_[s] + (rows_ - 1) / kLanes * kLanes, Floats{});
+    p_.wide_out.data ? wide_output() : narrow_output();
+  }
+
+  void wide_output() {
+    Tile& tile = tile_;
+    for_groups(rows_, [&](int, int first, auto size) INLINE_LAMBDA {
+      const auto input = [&](int r, int k) INLINE_LAMBDA { return load(tile.h0[first + r] + k); };
+      const int count = encode<Fixed16, false, size.value>(kWidths[4], input, tile.words[0],
+                                                           512 + kPad, tile.steps, nullptr);
+      const Group group = {tile.words[0], 512 + kPad, 1, tile.steps, nullptr, count};
+      for (int panel = 0; panel < p_.outputs / kPanel; ++panel) {
+        float net[size.value][kPanel];
+        multiply<Fixed16, false, size.value>(
+            group, p_.wide_out, panel, nullptr, [&](int r, int j, Floats sum) INLINE_LAMBDA {
+              store(net[r] + j % kPanel, sum + load(p_.out_bias + j));
+            });
+        for (int j = 0; j < kPanel; ++j) {
+          float* column = out_[p_.out_columns[panel * kPanel + j]] + first;
+          UNROLL for (int r = 0; r < size.value; ++r) column[r] = net[r][j];
+        }
+      }
+    });
+  }
+
+  // The state is too narrow to fill the lanes, so here they run along the inputs.
+  void narrow_output() {
     for_groups(rows_, [&](int, int first, auto size) INLINE_LAMBDA {
       for (int s = 0; s < p_.outputs; s += 2) {
         const float* weights = p_.out_weight + s * kWidths[4];

@@ -55,10 +55,11 @@ struct Program {
   const float* gate_bias;
   // A softmax is the same after a shift, so an anchored head leaves each attribute's first output
   // at 0 and computes the others relative to it. For two classes that halves the output layer.
-  int outputs;              // that are computed, rounded up to even
+  int outputs;              // that are computed, padded
   const int* out_columns;   // [outputs], where each goes in the state; padding goes past its end
   const float* out_weight;  // [outputs][512]
   const float* out_bias;
+  Matrix wide_out;  // the same weights in 16 bits, if there are enough outputs to fill the lanes
   const float* scale;
   const float* shift;
   const Evaluation* table;

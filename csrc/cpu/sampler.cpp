@@ -33,6 +33,8 @@ namespace {
 constexpr int kBlockImages = 256;
 // Images that share one pass over a panel of the gates' weights.
 constexpr int kConditionImages = 66;
+// From this many outputs on, a padded panel of int16s is less work than float32 dot products.
+constexpr std::size_t kWideOutputs = 40;
 
 template <class T>
 constexpr T divide_up(T a, T b) {
@@ -65,9 +67,9 @@ void average(const float* values, const float* draws, int n, int state, double* 
 }  // namespace
 
 template <class T>
-const T* Sampler::keep(const T* values, std::size_t count, std::size_t zeros) {
-  T* copy = storage_.emplace_back().reserve<T>(count + zeros);
-  std::fill_n(std::copy_n(values, count, copy), zeros, T{});
+const T* Sampler::keep(const T* values, std::size_t count) {
+  T* copy = storage_.emplace_back().reserve<T>(count);
+  std::copy_n(values, count, copy);
   return copy;
 }
 
@@ -116,11 +118,19 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
       for (int k = 0; k < 512; ++k) out_weight.push_back(relative(arrays.out_weight, s, 512, k));
     }
   }
-  if (columns.size() % 2) columns.push_back(p.state);
-  p.outputs = int(columns.size());
+  const bool wide = p.half && columns.size() >= kWideOutputs;
+  const int multiple = wide ? kernels.panel : 2;
+  p.outputs = divide_up(int(columns.size()), multiple) * multiple;
+  columns.resize(p.outputs, p.state);
+  out_weight.resize(std::size_t(p.outputs) * kWidths[4]);
+  out_bias.resize(p.outputs);
   p.out_columns = keep(columns.data(), columns.size());
-  p.out_weight = keep(out_weight.data(), out_weight.size(), kWidths[4]);
-  p.out_bias = keep(out_bias.data(), out_bias.size(), 1);
+  p.out_weight = keep(out_weight.data(), out_weight.size());
+  p.out_bias = keep(out_bias.data(), out_bias.size());
+  if (wide) {
+    Word* words = storage_.emplace_back().reserve<Word>(out_weight.size() / 2);
+    p.wide_out = pack(out_weight.data(), p.outputs, kWidths[4], kWidths[4] / 2, true, words);
+  }
   p.scale = keep(arrays.scale, evaluations * kUnits);
   p.shift = keep(arrays.shift, evaluations * kUnits);
   p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), evaluations);

@@ -60,7 +60,7 @@ class Sampler {
 
  private:
   template <class T>
-  const T* keep(const T* values, std::size_t count, std::size_t zeros = 0);
+  const T* keep(const T* values, std::size_t count);
   Matrix pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to);
   void run_block(const Job& job, int images, int threads, float* mean) const;
 
