@@ -25,6 +25,7 @@ from fastflow.observations import Observed, observe
 from fastflow.result import Result
 from fastflow.sampling import sample_features
 from fastflow.thresholds import COVERAGE
+from fastflow.training.validation import is_untrained
 
 THUMBNAIL_SIDE = 112
 
@@ -154,6 +155,8 @@ def _systems(
 
 def _notes(model: Model, seen: Observed, labelled: int) -> list[str]:
     notes = []
+    if model.method.anchored and is_untrained(model.head):
+        notes.append("The head is untrained, so it gives the classifier's own probabilities.")
     if labelled < len(seen.labels):
         notes.append(f"{len(seen.labels) - labelled} images have no label and are left out.")
     for name, use in (("train", "to train the model"), ("val", "to choose the model's weights")):

@@ -12,10 +12,10 @@ from matplotlib.ticker import PercentFormatter
 from fastflow.audit.findings import DIFFERENCE, main_rows
 from fastflow.audit.section import Section
 
-# Told apart by shape and dash as well as by colour, for print.
+# Told apart by dash as well as by colour, for print, and by width where they coincide.
 STYLES: list[dict[str, Any]] = [
-    {"color": "#0b5fa5", "marker": "o", "linestyle": "-"},
-    {"color": "#c4610a", "marker": "s", "linestyle": "--"},
+    {"color": "#0b5fa5", "marker": "o", "linestyle": "-", "linewidth": 3},
+    {"color": "#c4610a", "marker": "s", "linestyle": "--", "linewidth": 1.3},
 ]
 NAMED_LINES = 3  # groups that the coverage plot names, from the lowest
 
