@@ -92,7 +92,7 @@ def plot_trajectories(
         if panel.method != "ccfm":
             axes.set_xscale("symlog", linthresh=1)
             axes.set_yscale("symlog", linthresh=2)
-        axes.set_xlim(panel.levels[0], panel.levels[-1])
+        axes.set_xlim(*panel.levels[[0, -1]].tolist())
         axes.set(title=panel.method.upper(), xlabel="t" if panel.method == "ccfm" else "σ")
         axes.set_ylabel(f"coordinate of {classes[shown]}", parse_math=False)
         for text in axes.legend(lines, labels, loc="lower right").get_texts():

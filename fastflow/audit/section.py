@@ -64,7 +64,7 @@ class Auditor:
         notes = []
         if first.accepted is None and first.score is not None:
             notes.append(
-                f"No threshold was set, so coverage is for the surest {rate:.0%} of these images."
+                f"No threshold applies, so coverage is for the surest {rate:.0%} of these images."
             )
         systems = {
             name: own
