@@ -94,19 +94,20 @@ def _network(
     narrow: tl.constexpr = w1.dtype.element_ty
     y = y.to(narrow)
     net = tl.zeros((rows, state), tl.float32)
-    sums = (tl.zeros((rows, PIECE), tl.float32),) * PIECES
+    # Tuples are annotated because Triton 3.6's interpreter takes any plain assignment for a tensor.
+    sums: tl.tuple = (tl.zeros((rows, PIECE), tl.float32),) * PIECES
     for k in range(0, 512, chunk):
         linear = _product(y, w0, k, state, chunk, 0, None)
         h0 = _activate(linear + _per_image(conditioning, FROM_PRIOR + k, chunk), scale, shift, k)
         h0 = h0.to(narrow)
         net = _product(h0, w_out, 0, 512, state, k, net)
         gated = h0 * _per_image(conditioning, k, chunk)
-        added = ()
+        added: tl.tuple = ()
         for i in tl.static_range(PIECES):
             added += (_product(gated, w1, i * PIECE, 512, PIECE, k, sums[i]),)
-        sums = added
+        sums: tl.tuple = added
 
-    h1 = ()
+    h1: tl.tuple = ()
     for i in tl.static_range(PIECES):
         h1 += (_activate(sums[i], scale, shift, BLOCK_1 + i * PIECE).to(narrow),)
     total = tl.zeros((rows, 128), tl.float32)
@@ -114,7 +115,7 @@ def _network(
         gated_h1 = h1[i] * _per_image(conditioning, BLOCK_1 + i * PIECE, PIECE)
         total = _product(gated_h1, w2, 0, 256, 128, i * PIECE, total)
     h2 = _activate(total, scale, shift, BLOCK_2).to(narrow) * _per_image(conditioning, BLOCK_2, 128)
-    gated_h3 = ()
+    gated_h3: tl.tuple = ()
     for i in tl.static_range(PIECES):
         piece = _product(h2, w3, i * PIECE, 128, PIECE, 0, None)
         h3 = _activate(piece, scale, shift, BLOCK_3 + i * PIECE).to(narrow) + h1[i]
