@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import fastflow
+from fastflow.encoding import encode_images
 from fastflow.inputs.tables import FILE_COLUMNS, read_table
 
 if __name__ == "__main__":
@@ -19,7 +20,7 @@ if __name__ == "__main__":
 
     model = fastflow.load(args.model, device=args.device)
     paths = read_table(args.table, FILE_COLUMNS).paths(None, None)[: args.images]
-    inputs = map(torch.cat, zip(*model.encode_images(paths), strict=True))
+    inputs = map(torch.cat, zip(*encode_images(model, paths), strict=True))
     sample = partial(fastflow.sample_features, model, *inputs)
     for solver in ("single", "heun"):
         half = sample(solver=solver, precision="half", backend=args.backend)

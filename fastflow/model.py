@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +11,8 @@ from fastflow.backends.cpu import survive_forks
 from fastflow.checks import positive_integer
 from fastflow.classes import Classes, name_attributes
 from fastflow.head import CONDITIONINGS, Head
-from fastflow.inputs.images import Images, as_items, read_batch, slices
-from fastflow.inputs.preprocess import Preprocess, resolve_preprocess
+from fastflow.inputs.configs import resolve_preprocess
+from fastflow.inputs.preprocess import Preprocess
 from fastflow.methods import METHODS
 from fastflow.space import Space
 from fastflow.thresholds import Calibration
@@ -162,15 +161,6 @@ class Model(nn.Module):
     def batch_size(self) -> int:
         size = self.preprocess.size if self.preprocess else (112, 112)
         return backbone.batch_size(3 * math.prod(size), self.device)
-
-    def encode_images(self, images: Images) -> Iterator[tuple[Tensor, Tensor]]:
-        """The features and logits of images in any form, a batch at a time."""
-        self.require_classifier()
-        items = as_items(images)
-        for part in slices(len(items), self.batch_size()):
-            with torch.no_grad():
-                encoded = self.encode(self.prepare(read_batch(items[part], self.preprocess)))
-            yield encoded
 
     def _try_blank_image(self, preprocess: Preprocess) -> None:
         blank = torch.zeros(1, preprocess.channels, *preprocess.size, device=self.device)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastflow.backends.reference import Field, Reference, evaluations
 from fastflow.checks import positive_integer
+from fastflow.encoding import encode_images
 from fastflow.inputs.arrays import as_rows, check_values
 from fastflow.inputs.images import Images
 from fastflow.model import Model
@@ -30,7 +31,7 @@ class Trajectories:
 
 def trajectories(model: Model, images: Images, n: int = 20, **options: Any) -> Trajectories:
     """The paths of `n` draws for each image. The options are `trajectories_features`'s."""
-    batches = list(model.encode_images(images))
+    batches = list(encode_images(model, images))
     if not batches:
         raise ValueError("there are no images")
     features, logits = map(torch.cat, zip(*batches, strict=True))

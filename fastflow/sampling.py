@@ -11,6 +11,7 @@ from torch import Tensor
 from fastflow.backends.adaptive import Adaptive
 from fastflow.checks import positive_integer
 from fastflow.drawing import draw
+from fastflow.encoding import encode_images
 from fastflow.inputs.arrays import as_rows
 from fastflow.inputs.images import Images, as_items
 from fastflow.methods import Method
@@ -86,7 +87,7 @@ def sample(
     """
     _check_model(model)
     items = as_items(images)
-    batches = iter(model.encode_images(items))
+    batches = iter(encode_images(model, items))
     # The first batch may be what gives the head its width.
     first = [] if "head" in model._modules else [batch for batch in [next(batches, None)] if batch]
     head = model.measured_head()

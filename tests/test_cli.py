@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 import fastflow
 from fastflow.cli import train
 from fastflow.cli.main import main
+from fastflow.encoding import encode_images
 
 SMALL = ["--backbone", "test_resnet", "--size", "32", "--head-steps", "10", "--quiet"]
 
@@ -95,7 +96,7 @@ def test_a_linear_probe_trains_only_the_last_layer(photos, tmp_path, monkeypatch
         "fc.weight",
         "fc.bias",
     }
-    logits = torch.cat([z for _, z in model.encode_images(photos / "val")])
+    logits = torch.cat([z for _, z in encode_images(model, photos / "val")])
     assert logits.argmax(dim=1).tolist() == [0] * 12 + [1] * 12
 
 

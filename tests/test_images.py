@@ -10,8 +10,8 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import fastflow
+from fastflow.inputs.configs import resolve_preprocess
 from fastflow.inputs.images import list_images, read_image
-from fastflow.inputs.preprocess import resolve_preprocess
 from tests.models import PREPROCESS, tiny_model
 
 

@@ -14,8 +14,8 @@ import torch
 
 import fastflow
 from fastflow.files import atomic
+from fastflow.inputs.configs import from_timm
 from fastflow.inputs.datasets import LabelledImages
-from fastflow.inputs.preprocess import from_timm
 from fastflow.training.batches import in_order
 from fastflow.training.features import encode
 from fastflow.training.fit import cache_features, train_classifier, tune

@@ -11,7 +11,8 @@ import torch
 from safetensors import SafetensorError
 
 from fastflow.classes import listed
-from fastflow.inputs.preprocess import Preprocess, from_timm
+from fastflow.inputs.configs import from_timm
+from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
 from fastflow.weights import load_weights, plain_name
 

@@ -14,6 +14,7 @@ from torch import nn
 from fastflow.audit.evaluate import evaluate
 from fastflow.audit.report import check_destination
 from fastflow.calibration import calibrate
+from fastflow.encoding import encode_images
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
@@ -63,7 +64,7 @@ def run(args: Namespace) -> None:
     print("".join(f"  {_top_votes(result.votes[i]):<24}" for i in doubtful).rstrip())
 
     print(f"\nThe head alone, {len(test)} digits with 100 draws each in a single step:")
-    features, logits = map(torch.cat, zip(*model.encode_images(test), strict=True))
+    features, logits = map(torch.cat, zip(*encode_images(model, test), strict=True))
     for backend in dict.fromkeys([result.backend, "torch"]):
         call = partial(sample_features, model, features, logits, solver="single", backend=backend)
         seconds = min(timeit.repeat(call, number=1, repeat=3))

@@ -1,14 +1,12 @@
 """How an image becomes the classifier's input, as plain numbers that a model can save."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 INTERPOLATIONS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 
@@ -40,7 +38,7 @@ class Preprocess:
         interpolation: str = "bilinear",
     ) -> None:
         vars(self).update(
-            size=_pair(size, "size"),
+            size=sides_of(size, "size"),
             mean=tuple(np.ravel(mean).astype(float).tolist()),
             std=tuple(np.ravel(std).astype(float).tolist()),
             resize=None if resize is None else _side_or_pair(resize),
@@ -86,7 +84,7 @@ class Preprocess:
         return pixels.float().div_(255).sub_(mean).div_(std)
 
 
-def _pair(value: int | Sequence[int], name: str) -> tuple[int, int]:
+def sides_of(value: int | Sequence[int], name: str) -> tuple[int, int]:
     sides = np.ravel(value)
     if len(sides) not in (1, 2) or sides.dtype.kind not in "iu" or sides.min() < 1:
         raise ValueError(f"{name} must be a positive integer or (height, width), not {value!r}")
@@ -94,68 +92,5 @@ def _pair(value: int | Sequence[int], name: str) -> tuple[int, int]:
 
 
 def _side_or_pair(value: int | Sequence[int]) -> int | tuple[int, int]:
-    pair = _pair(value, "resize")
+    pair = sides_of(value, "resize")
     return pair[0] if np.size(value) == 1 else pair
-
-
-def resolve_preprocess(given: object, classifier: nn.Module) -> Preprocess | None:
-    """The preprocessing that the user gave, or else the one in the classifier's own config."""
-    if given is None:
-        config = getattr(classifier, "pretrained_cfg", None)
-        return from_timm(config) if config else None
-    if isinstance(given, Preprocess):
-        return given
-    if isinstance(given, Mapping):
-        return from_timm(given) if "input_size" in given else Preprocess(**given)
-    return _from_torchvision(given)
-
-
-def from_timm(config: Mapping[str, Any], size: int | None = None) -> Preprocess:
-    """What timm's evaluation transform does for a data config, at `size` if given."""
-    sides = _pair(size or config["input_size"][1:], "size")
-    height, width = (math.floor(side / (config.get("crop_pct") or 0.875)) for side in sides)
-    mode = config.get("crop_mode") or "center"
-    if mode != "squash" and (mode != "center" or height != width):
-        raise ValueError(f"timm's {mode!r} crop to {sides} is not supported: pass preprocess=")
-    resize = (height, width) if mode == "squash" else height
-    return Preprocess(sides, config["mean"], config["std"], resize, config["interpolation"])
-
-
-def _from_torchvision(transform: Any) -> Preprocess:
-    if all(hasattr(transform, name) for name in ("crop_size", "resize_size", "mean", "std")):
-        t = transform  # weights.transforms()
-        return Preprocess(t.crop_size, t.mean, t.std, t.resize_size, t.interpolation.value)
-
-    refusal = ValueError(
-        f"a model cannot carry the preprocessing {' '.join(repr(transform).split())}: pass a "
-        "fastflow.Preprocess, a Compose of Grayscale, Resize, CenterCrop, ToTensor and Normalize, "
-        "or leave preprocess= out and give float tensors that you have preprocessed"
-    )
-    options: dict[str, Any] = {}
-    channels, scaled = 3, False
-    for step in getattr(transform, "transforms", [transform]):
-        kind = type(step).__name__
-        if (
-            kind == "Resize"
-            and "size" not in options
-            and not (step.max_size or "resize" in options)
-        ):
-            filter_name = getattr(step.interpolation, "value", step.interpolation)
-            options.update(resize=step.size, interpolation=filter_name)
-        elif kind == "CenterCrop" and "resize" in options and "size" not in options:
-            options["size"] = step.size
-        elif kind == "Grayscale" and step.num_output_channels == 1:
-            channels = 1
-        elif kind in ("ToTensor", "MaybeToTensor") or (kind == "ToDtype" and step.scale):
-            scaled = True
-        elif kind == "Normalize" and scaled and "mean" not in options:
-            options.update(mean=step.mean, std=step.std)
-        elif kind not in ("ToImage", "PILToTensor", "ToPILImage"):
-            raise refusal
-    if not scaled or "resize" not in options:
-        raise refusal
-    options.setdefault("size", options["resize"])
-    for name, default in (("mean", 0.0), ("std", 1.0)):
-        values = np.ravel(options.get(name, default)).tolist()
-        options[name] = values * channels if len(values) == 1 else values
-    return Preprocess(**options)
