@@ -20,10 +20,7 @@ AVX512 = "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 X86 = {"avx2": "-mfma -mavx2", "avx512": AVX512, "avx512vnni": f"{AVX512} -mavx512vnni"}
 INSTRUCTION_SETS = {"x86_64": X86, "aarch64": {"neon": ""}}
 # No -ffast-math: the kernels rely on NaN to carry an overflow to the caller.
-FLAGS = (
-    "-std=c++17 -O3 -fPIC -fopenmp -fvisibility=hidden -ffp-contract=fast -fno-math-errno "
-    "-fno-strict-aliasing -Wall -Wextra"
-)
+FLAGS = " ".join((SOURCES / "compile_flags.txt").read_text().split())
 
 
 class NinjaBuild(build_ext):

@@ -97,6 +97,7 @@ class Solver {
   void run() {
     start();
     for (int e = 0; e < p_.evaluations; ++e) {
+      if (__atomic_load_n(job_.stop, __ATOMIC_RELAXED)) return;
       scale_ = p_.scale + std::int64_t(e) * kUnits;
       shift_ = p_.shift + std::int64_t(e) * kUnits;
       first_block<Math>(p_.table[e].input_scale);

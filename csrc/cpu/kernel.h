@@ -73,6 +73,7 @@ struct Job {
   std::int64_t noise_stride;
   const int* order;  // [n], the draws in the order to solve them
   int n;
+  const bool* stop;  // which another thread may set; the outputs then mean nothing
 
   Word* normalised;   // [images][gate.words + kPad]
   float* steps;       // [images]

@@ -8,8 +8,10 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <climits>
 #include <cmath>
+#include <future>
 #include <numeric>
 #include <string>
 
@@ -20,22 +22,29 @@ using namespace fastflow;
 
 namespace {
 
-using Array = py::array_t<float, py::array::c_style>;
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+// Multiplications that one AVX2 core does in about half a second. A longer call listens for Ctrl-C.
+constexpr double kLongCall = 2.5e10;
+constexpr std::chrono::milliseconds kListenEvery(50);
 
 void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
-const float* checked(py::handle given, const char* name, std::initializer_list<py::ssize_t> shape) {
-  if (!Array::check_(given)) {
-    throw py::type_error(std::string(name) + " must be a contiguous float32 array");
+template <class T = float>
+const T* checked(py::handle given, const char* name, std::initializer_list<py::ssize_t> shape) {
+  if (!Array<T>::check_(given)) {
+    const std::string bits = std::to_string(8 * sizeof(T));
+    throw py::type_error(std::string(name) + " must be a contiguous float" + bits + " array");
   }
   const auto array = py::reinterpret_borrow<py::array>(given);
   if (!std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim())) {
     throw py::value_error(std::string(name) + " has the wrong shape");
   }
-  require(std::uintptr_t(array.data()) % alignof(float) == 0, "an array is not aligned");
-  return static_cast<const float*>(array.data());
+  require(std::uintptr_t(array.data()) % alignof(T) == 0, "an array is not aligned");
+  return static_cast<const T*>(array.data());
 }
 
 std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
@@ -78,10 +87,27 @@ std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
   }
   a.out_weight = get("out_weight", {state, kWidths[4]});
   a.out_bias = get("out_bias", {state});
-  a.scale = get("scale", {evaluations, kUnits});
-  a.shift = get("shift", {evaluations, kUnits});
+  a.scale = checked<double>(arrays["scale"], "scale", {evaluations, kUnits});
+  a.shift = checked<double>(arrays["shift"], "shift", {evaluations, kUnits});
   a.table = get("table", {evaluations, 6});
   return std::make_unique<Sampler>(**build, p, a);
+}
+
+// Python hears a signal only on its main thread, so that one waits while another does the work.
+void run_listening(const Sampler& sampler, Call& call) {
+  auto work = std::async(std::launch::async, [&] { sampler.run(call); });
+  const auto finished = [&] {
+    py::gil_scoped_release unlocked;
+    return work.wait_for(kListenEvery) == std::future_status::ready;
+  };
+  while (!finished()) {
+    if (PyErr_CheckSignals()) {
+      __atomic_store_n(&call.stop, true, __ATOMIC_RELAXED);
+      work.wait();
+      throw py::error_already_set();
+    }
+  }
+  work.get();
 }
 
 py::tuple run(const Sampler& sampler, const py::array& features, const py::array& logits,
@@ -96,13 +122,15 @@ py::tuple run(const Sampler& sampler, const py::array& features, const py::array
   call.shared_noise = noise.ndim() == 2;
   call.noise = call.shared_noise ? checked(noise, "noise", {n, p.state})
                                  : checked(noise, "noise", {images, n, p.state});
-  Array draws({images, n, py::ssize_t(p.state)}), mean({images, py::ssize_t(p.state)});
+  Array<float> draws({images, n, py::ssize_t(p.state)}), mean({images, py::ssize_t(p.state)});
   call.images = images;
   call.n = int(n);
   call.threads = threads;
   call.draws = draws.mutable_data();
   call.mean = mean.mutable_data();
-  {
+  if (sampler.multiplications(call) > kLongCall) {
+    run_listening(sampler, call);
+  } else {
     py::gil_scoped_release unlocked;
     sampler.run(call);
   }

@@ -66,9 +66,9 @@ void average(const float* values, const float* draws, int n, int state, double* 
 
 }  // namespace
 
-template <class T>
-const T* Sampler::keep(const T* values, std::size_t count) {
-  T* copy = storage_.emplace_back().reserve<T>(count);
+template <class From, class To>
+const To* Sampler::keep(const From* values, std::size_t count) {
+  To* copy = storage_.emplace_back().reserve<To>(count);
   std::copy_n(values, count, copy);
   return copy;
 }
@@ -131,8 +131,8 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
     Word* words = storage_.emplace_back().reserve<Word>(out_weight.size() / 2);
     p.wide_out = pack(out_weight.data(), p.outputs, kWidths[4], kWidths[4] / 2, true, words);
   }
-  p.scale = keep(arrays.scale, evaluations * kUnits);
-  p.shift = keep(arrays.shift, evaluations * kUnits);
+  p.scale = keep<double, float>(arrays.scale, evaluations * kUnits);
+  p.shift = keep<double, float>(arrays.shift, evaluations * kUnits);
   p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), evaluations);
 
   // The matrices lie end to end in the order of their use, so that fetching ahead crosses from one
@@ -157,6 +157,13 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
   p.gate = add(arrays.gate_weight, kGates, p.features, gate_words, p.half);
 }
 
+double Sampler::multiplications(const Call& call) const {
+  const Program& p = program_;
+  double evaluation = double(p.state) * (kWidths[0] + kWidths[4]);
+  for (int i = 0; i < 4; ++i) evaluation += kWidths[i] * kWidths[i + 1];
+  return call.images * (double(p.features) * kGates + evaluation * call.n * p.evaluations);
+}
+
 void Sampler::run(const Call& call) const {
   const Program& p = program_;
   const std::size_t block = std::min<std::int64_t>(call.images, kBlockImages);
@@ -164,6 +171,7 @@ void Sampler::run(const Call& call) const {
   thread_local Buffer buffers[8];
   Job job = {};
   job.n = call.n;
+  job.stop = &call.stop;
   job.noise_stride = call.shared_noise ? 0 : values;
   job.normalised = buffers[0].reserve<Word>(block * (p.gate.words + kPad));
   job.steps = buffers[1].reserve<float>(block);
@@ -180,6 +188,7 @@ void Sampler::run(const Call& call) const {
     std::iota(order, order + call.n, 0);
   }
   for (std::int64_t first = 0; first < call.images; first += kBlockImages) {
+    if (__atomic_load_n(job.stop, __ATOMIC_RELAXED)) return;
     job.features = call.features + first * p.features;
     job.logits = call.logits + first * p.state;
     job.noise = call.noise + first * job.noise_stride;

@@ -6,6 +6,10 @@
 #include <new>
 #include <vector>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "kernel.h"
 
 namespace fastflow {
@@ -18,11 +22,16 @@ class Buffer {
  public:
   template <class T>
   T* reserve(std::size_t count) {
-    const std::size_t lines = count * sizeof(T) / sizeof(Line) + 1;
+    const std::size_t bytes = count * sizeof(T), lines = bytes / sizeof(Line) + 1;
     if (lines > lines_) {
       data_.reset(new Line[lines]);
       lines_ = lines;
     }
+#if defined(__SANITIZE_ADDRESS__)
+    // Or what is left from a larger call would hide an overrun.
+    ASAN_POISON_MEMORY_REGION(data_.get(), lines_ * sizeof(Line));
+    ASAN_UNPOISON_MEMORY_REGION(data_.get(), bytes);
+#endif
     return reinterpret_cast<T*>(data_.get());
   }
 
@@ -34,11 +43,13 @@ class Buffer {
   std::size_t lines_ = 0;
 };
 
-// Row-major float32 arrays in the shapes of fastflow/program.py. They are copied.
+// Row-major arrays in the shapes of fastflow/program.py. They are copied.
 struct Arrays {
   const float *inverse_temperature, *gate_weight, *gate_bias, *state_weight, *prior_weight;
   const float* hidden_weights[4];
-  const float *out_weight, *out_bias, *scale, *shift, *table;
+  const float *out_weight, *out_bias, *table;
+  const double *scale,
+      *shift;  // these grow with the steps, so they are rounded only as they are copied
 };
 
 struct Call {
@@ -48,6 +59,7 @@ struct Call {
   bool shared_noise;
   int threads;
   float *draws, *mean;
+  bool stop;  // set it atomically, from another thread, to make `run` return early
 };
 
 class Sampler {
@@ -56,11 +68,12 @@ class Sampler {
   Sampler(const Kernels& kernels, const Program& shape, const Arrays& arrays);
 
   const Program& program() const { return program_; }
+  double multiplications(const Call& call) const;  // roughly
   void run(const Call& call) const;
 
  private:
-  template <class T>
-  const T* keep(const T* values, std::size_t count);
+  template <class From, class To = From>
+  const To* keep(const From* values, std::size_t count);
   Matrix pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to);
   void run_block(const Job& job, int images, int threads, float* mean) const;
 

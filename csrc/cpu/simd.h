@@ -71,7 +71,8 @@ constexpr SelectionTable kSelections;
 #endif
 
 // at_least(x, floor) keeps a NaN in x, so that an overflow cannot turn into an answer.
-// add_pair_products(sum, a, b) adds the products of both int16 halves of each lane.
+// add_pair_products(sum, a, b) adds the products of both int16 halves of each lane. It wraps: the
+// int16s of a row that holds NaN are arbitrary, and only its step says so.
 // zip_low and zip_high interleave the int16s of each 128 bits of two vectors.
 #if defined(__AVX512F__)
 
@@ -92,7 +93,7 @@ INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
-  return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  return Ints(_mm512_add_epi32(__m512i(sum), _mm512_madd_epi16(__m512i(a), __m512i(b))));
 #endif
 }
 
@@ -114,7 +115,7 @@ INLINE void store_int16(void* to, Ints x) {
   store(to, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), high));
 }
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
-  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  return Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 INLINE Selection select_nonzero(Ints x) { return kSelections[_mm256_movemask_ps(Floats(x != 0))]; }
 
@@ -130,7 +131,8 @@ INLINE Floats permute(Floats x, Ints lanes) {
 INLINE void store_int16(void* to, Ints x) { store(to, vmovn_s32(x)); }
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
-  return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+  const Ints pairs = vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+  return Ints(Words(sum) + Words(pairs));
 }
 INLINE Selection select_nonzero(Ints x) {
   return kSelections[vaddvq_s32((x != 0) & Ints{1, 2, 4, 8})];

@@ -42,13 +42,17 @@ class Cpu(Backend):
     def __init__(
         self, program: Program, device: torch.device, precision: str, isa: str | None = None
     ) -> None:
+        arrays = {
+            name: _array(tensor, torch.float64 if name in ("scale", "shift") else torch.float32)
+            for name, tensor in program.tensors().items()
+        }
         self.sampler = _cpu.Sampler(
             isa or _cpu.instruction_sets()[0],
             precision == "half",
             program.anchored,
             program.space.sizes,
             program.start,
-            {name: _array(tensor) for name, tensor in program.tensors().items()},
+            arrays,
             [_array(weight) for weight in program.hidden_weights],
         )
 
@@ -59,5 +63,5 @@ class Cpu(Backend):
         return torch.from_numpy(draws), torch.from_numpy(mean), not finite
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.float().contiguous().numpy()
+def _array(tensor: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
+    return tensor.to(dtype).contiguous().numpy()
