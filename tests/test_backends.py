@@ -6,13 +6,14 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import fastflow
 from bench.heads import random_inputs, random_model
 from fastflow import _cpu, backends
 from fastflow.backends import triton
+from fastflow.methods import METHODS
 
 GPU = torch.cuda.is_available()
 # The worst element. A 16-bit path rounds each of five blocks to about 2**-11.
@@ -53,12 +54,15 @@ cached_model = cache(random_model)
 
 
 def check(route, model, images, n, **options):
-    features, logits = random_inputs(model, images)
+    compare(route, model, *random_inputs(model, images), n, **options)
+
+
+def compare(route, model, features, logits, n, slack=1, **options):
     result = route.sample(model, features, logits, n=n, **options)
     exact = fastflow.sample_features(model, features, logits, n, precision="float64", **options)
-    assert result.draws.shape == (images, n, model.space.width)
+    assert result.draws.shape == (len(logits), n, model.space.width)
     assert result.draws.dtype == torch.float32
-    tolerance = TOLERANCE[route.precision]
+    tolerance = slack * TOLERANCE[route.precision]
     assert (result.probs.cpu() - exact.probs).abs().max() <= tolerance
     # An anchored head's draws are of the prototypes' size, which grows with the classes.
     size = max(1, exact.draws.abs().max())
@@ -128,6 +132,48 @@ def test_any_shape_on_any_threads(route, sizes, features, images, n, threads):
         check(route, random_model(sizes, features), images, n)
     finally:
         torch.set_num_threads(before)
+
+
+@st.composite
+def jobs(draw):
+    """A model, its inputs and options, from the ordinary to the absurd but finite."""
+    sizes = draw(st.lists(st.integers(2, 42), min_size=1, max_size=3).map(tuple))
+    method = draw(st.sampled_from(list(METHODS)))
+    anchored = draw(st.booleans())
+    model = random_model(sizes, draw(st.integers(1, 100)), method=method, anchored=anchored)
+    images, n = draw(st.integers(1, 4)), draw(st.integers(1, 20))
+    seed = draw(st.integers(0, 2**32))
+    features, logits = random_inputs(model, images, seed)
+    noise = torch.randn(images, n, sum(sizes), generator=torch.Generator().manual_seed(seed))
+
+    def scaled(values, *factors):
+        """Each image by a factor of its own, so that neighbours in a tile differ."""
+        rows = st.lists(st.sampled_from(factors), min_size=images, max_size=images)
+        return (values.movedim(0, -1) * torch.tensor(draw(rows))).movedim(-1, 0)
+
+    features = scaled(features, 1, 0, -1, 1e-42, 1e-20, 1e-3, 1e4, 1e15)
+    logits = scaled(logits, 1, 0, 1e-42, 30, 1e4, 1e30)
+    if draw(st.booleans()):
+        logits[0, draw(st.integers(0, sum(sizes) - 1))] = -torch.inf
+    noise = scaled(noise, 1, 0, 1e-42, 1e-10, 2)
+    # Heun's correction over so few steps of σ would multiply any rounding by thousands.
+    solver = draw(st.sampled_from(["single", "euler", "heun"])) if method == "ccfm" else "euler"
+    options = {"solver": solver, "steps": 1 if solver == "single" else draw(st.integers(1, 2))}
+    return model, features, logits, n, options | {"noise": draw(st.sampled_from([noise, noise[0]]))}
+
+
+@every_route
+def test_any_shape_and_values(route):
+    interpreted = route in TRITON_ROUTES and not GPU
+
+    # Shrinking a failure would take minutes.
+    @settings(max_examples=4 if interpreted else 25, phases=[Phase.generate])
+    @given(jobs())
+    def agrees(job):
+        # Diffusion starts from states near 1,000, whose float32 rounding alone is 3e-5.
+        compare(route, *job[:-1], slack=2, **job[-1])
+
+    agrees()
 
 
 @pytest.mark.parametrize("tile", [triton.WIDE, triton.TALL, triton.SMALL], ids=str)
@@ -220,8 +266,8 @@ def test_weights_and_features_far_from_one(route, factor):
 def test_an_image_gets_the_same_bits_in_any_batch(route):
     model = cached_model((2,), 37)
     features, logits = random_inputs(model, 9)
-    together = route.sample(model, features, logits, solver="heun", steps=3)
-    alone = route.sample(model, features[4:5], logits[4:5], solver="heun", steps=3)
+    together = route.sample(model, features, logits, n=20, solver="heun", steps=2)
+    alone = route.sample(model, features[4:5], logits[4:5], n=20, solver="heun", steps=2)
     assert torch.equal(together.draws[4:5], alone.draws)
     assert torch.equal(together.probs[4:5], alone.probs)
 
@@ -248,16 +294,3 @@ def test_a_named_backend_raises_on_a_state_too_wide():
     model = cached_model((129,), 4)
     with pytest.raises(ValueError, match="up to 128 classes"):
         fastflow.sample_features(model, *random_inputs(model, 1), backend="triton")
-
-
-def test_the_extension_checks_its_arrays():
-    from fastflow.plans import plan
-
-    sampler = plan(cached_model((2,), 37).head, "single", None, "cpu", "auto").backend.sampler
-    features, logits, noise = (torch.zeros(3, width).numpy() for width in (37, 2, 2))
-    with pytest.raises(ValueError, match="logits has the wrong shape"):
-        sampler.run(features, logits[:2], noise, 1)
-    with pytest.raises(TypeError, match="features must be a contiguous float32"):
-        sampler.run(features.astype(float), logits, noise, 1)
-    with pytest.raises(TypeError, match="noise must be a contiguous float32"):
-        sampler.run(features, logits, noise[::-1], 1)

@@ -1,10 +1,9 @@
 """Compiles the CUDA kernels for Hopper, which needs no GPU, and checks the cache of cubins."""
 
+import multiprocessing
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import pytest
 import torch
@@ -88,18 +87,31 @@ def test_a_damaged_entry_is_built_again(compiled, damage):
     assert len(compiled) == 2
 
 
-def test_writers_that_race_leave_one_whole_entry(compiled, monkeypatch):
-    all_missed = Barrier(4, timeout=30)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("damaged", [False, True])
+def test_processes_that_race_leave_one_whole_entry(compiled, monkeypatch, damaged):
+    if damaged:
+        compiler.cubin(NARROW)
+        next(compiler.cache_folder().iterdir()).write_bytes(b"?")
+    context = multiprocessing.get_context("fork")
+    all_missed = context.Barrier(4, timeout=30)
 
     def compile_cubin(texts, flags):
         all_missed.wait()
-        return bytes(2**20), ""
+        return bytes(2**22), ""
+
+    def fill():
+        assert compiler.cubin(NARROW) == compiler.cubin(NARROW) == bytes(2**22)
 
     monkeypatch.setattr(compiler, "compile_cubin", compile_cubin)
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(compiler.cubin, [NARROW] * 4)) == {bytes(2**20)}
+    processes = [context.Process(target=fill) for _ in range(4)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 4
     all_missed.abort()
-    assert compiler.cubin(NARROW) == bytes(2**20)
+    fill()
     assert len(list(compiler.cache_folder().iterdir())) == 1
 
 

@@ -1,0 +1,36 @@
+"""The interface of `fastflow._cpu`, over a build of main.cpp for a processor with no Python."""
+
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+
+ARRAYS = "inverse_temperature gate_weight gate_bias state_weight prior_weight out_weight out_bias"
+
+
+class Emulated:
+    def __init__(self, command):
+        self.command = command
+        self.names = subprocess.check_output(command, text=True).split()
+
+    def instruction_sets(self):
+        return self.names
+
+    def survive_forks(self):
+        """Every call has a process of its own."""
+
+    def Sampler(self, isa, half, anchored, sizes, start, arrays, hidden):
+        def run(features, logits, noise, threads):
+            (images, state), n = logits.shape, noise.shape[-2]
+            numbers = [half, anchored, features.shape[1], state, len(sizes), len(arrays["table"])]
+            numbers += [images, n, noise.ndim == 2, threads]
+            parts = [np.int32(numbers), np.int32(sizes), np.float32(start), *hidden]
+            parts += [arrays[name] for name in (*ARRAYS.split(), "table", "scale", "shift")]
+            parts += [features, logits, noise]
+            given = b"".join(np.int64(part.nbytes).tobytes() + part.tobytes() for part in parts)
+            found = subprocess.check_output([*self.command, isa], input=given)
+            mean, draws = np.split(np.frombuffer(found, np.float32).copy(), [images * state])
+            finite = np.isfinite(mean).all()
+            return draws.reshape(images, n, state), mean.reshape(images, state), finite
+
+        return SimpleNamespace(run=run)
