@@ -1,14 +1,20 @@
-"""Recipes that rebuild a timm or torchvision classifier from its name, so that no code is saved."""
+"""Recipes that rebuild a library's classifier from its name, so that no code is saved."""
 
+import copy
+import json
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from fastflow.backbone import stand_in
+from fastflow.encoders import first_tensor, is_encoder
+from fastflow.extras import require
+from fastflow.limits import MAX_RECIPE_NUMBER
+from fastflow.sketches import sketch
 
 Recipe = dict[str, Any]
 
@@ -17,55 +23,146 @@ OPTIONS = {
     "timm": {"num_classes", "in_chans", "img_size", "global_pool"},
     "torchvision": {"num_classes", "aux_logits", "transform_input", "init_weights", "image_size"},
 }
+WORD = re.compile(r"[\w+-]*")  # so neither a path nor a repository
+# What builders raise for an option that they lack, and models for an input that they cannot take.
+FAILURES = (TypeError, ValueError, RuntimeError, AssertionError, LookupError, ArithmeticError)
+
+
+def outline(recipe: Recipe) -> dict[str, torch.Size]:
+    """The shapes of the recipe's weights, found without making them."""
+    maker = _maker(recipe)
+    with torch.random.fork_rng(devices=[]):
+        return shapes(sketch(maker))
 
 
 def build(recipe: Recipe) -> nn.Module:
-    """The recipe's architecture, with random weights."""
-    library, name, options = recipe["library"], recipe["name"], recipe["options"]
-    if library not in OPTIONS or not OPTIONS[library].issuperset(options):
-        raise ValueError(f"the classifier's recipe is not one that fastflow writes: {recipe}")
+    """The recipe's architecture, with random weights. Check its `outline` first."""
     with torch.random.fork_rng(devices=[]):
-        if library == "torchvision":
-            from torchvision.models import get_model
+        return _maker(recipe)()
 
-            return get_model(name, **options)
-        import timm
 
-        if name not in timm.list_models():
-            raise ValueError(f"timm {timm.__version__} has no architecture {name!r}")
-        return timm.create_model(name, **options)
+def _maker(recipe: Recipe) -> Callable[[], nn.Module]:
+    library, name, options = recipe["library"], recipe["name"], recipe["options"]
+    refusal = ValueError(
+        f"the classifier's recipe is not one that fastflow writes: {recipe!s:.200}"
+    )
+    if not isinstance(options, dict) or not _is_plain(options):
+        raise refusal
+    if library == "transformers":
+        kind = _transformers_class(name)
+        if _settings(options, _defaults(kind)) != options:
+            raise refusal
+        return lambda: kind(kind.config_class(**copy.deepcopy(options)))
+    if library not in OPTIONS or not OPTIONS[library].issuperset(options):
+        raise refusal
+    if library == "torchvision":
+        from torchvision import models
+
+        # Not its detectors, whose builders download weights.
+        if name not in models.list_models(models):
+            raise ValueError(f"torchvision has no classifier {name!r}")
+        return lambda: _torchvision_model(name, options)
+    import timm
+
+    if name not in timm.list_models():
+        raise ValueError(f"timm {timm.__version__} has no architecture {name!r}")
+    return lambda: timm.create_model(name, **options)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return bool(WORD.fullmatch(value))
+    return value is None or (isinstance(value, int | float) and abs(value) <= MAX_RECIPE_NUMBER)
+
+
+def _torchvision_model(name: str, options: dict[str, Any]) -> nn.Module:
+    """As in timm, no classes means no last layer."""
+    from torchvision.models import get_model
+
+    if options.get("num_classes") != 0:
+        return get_model(name, **options)
+    model = get_model(name, **options | {"num_classes": 1})
+    model.set_submodule([*dict(model.named_modules())][-1], nn.Identity())
+    return model
+
+
+def _transformers_class(name: str) -> Any:
+    """One of the library's own image models. Its Auto classes would follow a config to code."""
+    transformers = require("transformers", "transformers")
+    auto = transformers.models.auto.modeling_auto
+    known = {"CLIPVisionModel", "CLIPVisionModelWithProjection", "SiglipVisionModel"}
+    for table in (
+        auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+        auto.MODEL_FOR_IMAGE_MAPPING_NAMES,
+    ):
+        for names in table.values():
+            known.update([names] if isinstance(names, str) else names)
+    kind = getattr(transformers, name) if name in known and "Timm" not in name else None
+    # Such a config names a second model, which the library would then fetch.
+    if kind is None or "backbone_config" in kind.config_class.sub_configs:
+        raise ValueError(f"transformers {transformers.__version__} has no image model {name!r}")
+    return kind
+
+
+def _defaults(kind: Any) -> dict[str, Any]:
+    return kind.config_class().to_dict() | {"num_labels": 0}
+
+
+def _settings(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that describe an architecture. Those that all models have can name code to run."""
+    general = require("transformers", "transformers").PretrainedConfig().to_dict()
+    return {
+        key: _settings(value, defaults[key]) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key in defaults
+        and key not in general
+        and not key.startswith("_")
+        and isinstance(value, dict) == isinstance(defaults[key], dict)
+    }
+
+
+def _transformers_recipe(classifier: Any) -> Recipe:
+    config = classifier.config.to_dict() | {"num_labels": classifier.config.num_labels}
+    options = json.loads(json.dumps(_settings(config, _defaults(type(classifier)))))
+    return {"library": "transformers", "name": type(classifier).__name__, "options": options}
 
 
 def find_recipe(classifier: nn.Module, input_shape: tuple[int, ...]) -> Recipe | None:
     """A recipe that is shown to compute what `classifier` does, or None if it is custom."""
     weights = classifier.state_dict()
-    shapes = _shapes(classifier)
     like = next(classifier.parameters(), torch.empty(0))
     probe = torch.randn(1, *input_shape, generator=torch.Generator().manual_seed(0), device="cpu")
     for recipe in _candidates(classifier):
         try:
-            with _Weightless():
-                sketch = build(recipe)
-            if type(sketch) is not type(classifier) or _shapes(sketch) != shapes:
+            if outline(recipe) != shapes(classifier):
                 continue
             # Equal shapes say nothing of strides, activations or pooling.
             rebuilt = build(recipe).to(like)
             rebuilt.load_state_dict(weights)
             with torch.no_grad():
-                ours, theirs = (stand_in(m, False)(probe.to(like)) for m in (rebuilt, classifier))
-            if torch.allclose(ours, theirs, rtol=1e-3, atol=1e-4 * theirs.abs().max().item()):
+                ours, theirs = (
+                    first_tensor(stand_in(m, False)(probe.to(like))) for m in (rebuilt, classifier)
+                )
+            tolerance = 1e-4 * theirs.abs().max().item()
+            if type(rebuilt) is type(classifier) and torch.allclose(ours, theirs, 1e-3, tolerance):
                 return recipe
-        except (TypeError, ValueError, RuntimeError, AssertionError):
-            continue  # the architecture has no such option, or takes another input
+        except FAILURES:
+            continue
     return None
 
 
 def _candidates(classifier: nn.Module) -> Iterator[Recipe]:
     module = type(classifier).__module__
+    if module.startswith("transformers."):
+        yield _transformers_recipe(classifier)
+        return
     layers = [m for m in classifier.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
     if not layers:
         return
-    options: dict[str, Any] = {"num_classes": layers[-1].weight.shape[0]}
+    headless = is_encoder(classifier)
+    options: dict[str, Any] = {"num_classes": 0 if headless else layers[-1].weight.shape[0]}
     if module.startswith("timm.") and (config := getattr(classifier, "pretrained_cfg", None)):
         if isinstance(layers[0], nn.Conv2d):
             options["in_chans"] = layers[0].in_channels
@@ -88,14 +185,5 @@ def _candidates(classifier: nn.Module) -> Iterator[Recipe]:
                 yield {"library": "torchvision", "name": name, "options": options}
 
 
-def _shapes(module: nn.Module) -> dict[str, torch.Size]:
+def shapes(module: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in module.state_dict().items()}
-
-
-class _Weightless(TorchFunctionMode):
-    """Allocates no weights. Unlike the meta device, it leaves a builder's arithmetic real."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))

@@ -15,6 +15,7 @@ CPU_BATCH_VALUES = 32 * 3 * 112 * 112
 GPU_BATCH_VALUES = 256 * 3 * 224 * 224
 
 _OWN = frozenset(vars(nn.Module()))  # the attributes that every module has
+_HOOK = -1  # torch numbers hooks from 0
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -37,7 +38,8 @@ def final_layer(classifier: nn.Module, space: Space) -> tuple[str, int]:
     last = f"its last, {layers[-1][0]!r}, has {layers[-1][1]}" if layers else "it has none at all"
     raise ValueError(
         f"the classifier has no linear layer with an output for each of the {space.width} classes: "
-        f"{last}. Check classes=, or name the layer that gives the features with feature_layer="
+        f"{last}. Check classes=, name the layer that gives the features with feature_layer=, "
+        "or pass probe=True if it returns features"
     )
 
 
@@ -48,27 +50,42 @@ def check_layer(classifier: nn.Module, name: str) -> None:
 
 
 def run(
-    classifier: nn.Module, batch: Tensor, layer: str, *, at_input: bool, training: bool = False
+    classifier: nn.Module,
+    batch: Tensor,
+    layer: str,
+    *,
+    at_input: bool,
+    training: bool | None = False,
 ) -> tuple[Tensor, Tensor]:
-    """The features at the input or output of `layer`, and the logits."""
+    """The features at the input or output of `layer`, and the logits.
+
+    With `training=None`, each of the classifier's modules stays in the mode that it is in.
+    """
     seen: list[Tensor] = []
 
     def watch(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         tapped = inputs[0] if at_input else output
         if not isinstance(tapped, Tensor):
             raise ValueError(f"the layer {layer!r} gives a {type(tapped).__name__}, not a tensor")
-        seen.append(_pool(tapped, channels_last=at_input and isinstance(target, nn.Linear)))
+        seen.append(pool(tapped, channels_last=at_input and isinstance(target, nn.Linear)))
 
-    twin = stand_in(classifier, training)
+    # Dynamo cannot copy the module tree and has no need to: its hook is only ever in the trace.
+    traced = torch.compiler.is_dynamo_compiling() and (
+        training is None or all(module.training == training for module in classifier.modules())
+    )
+    twin = classifier if traced else stand_in(classifier, training)
     target = twin.get_submodule(layer)
-    target._forward_hooks = target._forward_hooks.copy()
-    target.register_forward_hook(watch)
     weight = next(classifier.parameters(), batch)
     if batch.ndim == 4:
         # One layout for every route, as it decides which convolution runs and so the rounding.
         # Not channels-last: a module that calls `view` would fail on it.
         batch = batch.contiguous()
-    output = twin(batch.to(weight.dtype))
+    hooks = target._forward_hooks
+    target._forward_hooks = {**hooks, _HOOK: watch}
+    try:
+        output = twin(batch.to(weight.dtype))
+    finally:
+        target._forward_hooks = hooks
     logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor):
         raise TypeError(f"the classifier must return logits, not a {type(output).__name__}")
@@ -77,7 +94,7 @@ def run(
     return seen[-1], logits
 
 
-def stand_in(module: nn.Module, training: bool) -> nn.Module:
+def stand_in(module: nn.Module, training: bool | None) -> nn.Module:
     """A copy of the module tree that shares its weights, with its own mode and hooks.
 
     Switching the user's module to eval and back would be seen by other threads that use it.
@@ -96,7 +113,8 @@ def stand_in(module: nn.Module, training: bool) -> nn.Module:
 
     for original in originals:
         state = vars(twins[id(original)])
-        state.update(vars(original), training=training, _compiled_call_impl=None)
+        mode = original.training if training is None else training
+        state.update(vars(original), training=mode, _compiled_call_impl=None)
         state["_modules"] = {key: redirect(child) for key, child in original._modules.items()}
         if type(original).__module__.startswith("torch.nn."):
             continue
@@ -105,16 +123,16 @@ def stand_in(module: nn.Module, training: bool) -> nn.Module:
             state["forward"] = state["_modules"]["_orig_mod"].__call__
     twin = twins[id(module)]
     # A module with a train() of its own may freeze parts there, or empty its caches.
-    if any(type(original).train is not nn.Module.train for original in originals):
+    if training is not None and any(type(m).train is not nn.Module.train for m in originals):
         twin.train()
         twin.train(training)
     return twin
 
 
-def _pool(features: Tensor, channels_last: bool) -> Tensor:
+def pool(features: Tensor, channels_last: bool) -> Tensor:
     """[images, width], averaged over pixels or tokens. A copy, as a ReLU may follow in place."""
     if features.ndim <= 2:
-        return features.reshape(len(features), -1).clone()
+        return (features if features.ndim == 2 else features[:, None]).clone()
     _, first, second, *rest = features.shape
     # A square map followed by another size is Swin's layout.
     if not rest or channels_last or (first == second != rest[-1]):

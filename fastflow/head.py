@@ -11,6 +11,8 @@ GATE_WIDTHS = WIDTHS[:-1]
 TIME_WIDTH = 128
 NORM_EPS = 1e-5
 CONDITIONINGS = ("both", "prediction", "features")
+# A classifier that rules the true class out would make a loss infinite.
+LOWEST_LOG_PRIOR = -1e4
 
 
 class Block(nn.Module):
@@ -34,6 +36,8 @@ class Head(nn.Module):
         self.feature_width = feature_width
         self.space = space
         self.method = method
+        self.start = method.start()  # read out here, since a compiled graph cannot
+        self.conditioning = conditioning
         self.sees_features = conditioning != "prediction"
         self.sees_logits = conditioning != "features"
         self.register_buffer("temperature", torch.ones(len(space.sizes)))
@@ -49,6 +53,7 @@ class Head(nn.Module):
         for layer in (self.feature_gates, self.time_gates, self.out):
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)
+        self.weight_paths = tuple(tuple(name.split(".")) for name in self.state_dict())
 
     def visible(self, logits: Tensor) -> Tensor:
         """The logits, or for a head that must do without them, those of a uniform guess."""
@@ -64,7 +69,8 @@ class Head(nn.Module):
         # From 100 radians per unit of time down to 0.1: finer than any solver's step.
         rates = torch.logspace(2, -1, TIME_WIDTH // 2, dtype=level.dtype, device=level.device)
         angles = self.method.time(level) * rates
-        hidden = self.time_hidden(torch.cat([angles.sin(), angles.cos()], dim=1))
+        waves = torch.cat([angles.sin(), angles.cos()], dim=1)
+        hidden = self.time_hidden(waves.to(self.time_hidden.weight.dtype))
         return 1 + self.time_gates(nn.functional.silu(hidden))
 
     def forward(self, x: Tensor, level: Tensor, features: Tensor, prior: Tensor) -> Tensor:

@@ -35,7 +35,8 @@ class Program:
 
     def tensors(self) -> dict[str, Tensor]:
         """The fields that are a single tensor."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        values = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
 
 def exact_copy(head: Head) -> Head:
@@ -47,29 +48,32 @@ def exact_copy(head: Head) -> Head:
 
 
 def fold_levels(head: Head, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The scales, the shifts and the table's first four columns, for an `exact_copy`."""
-    norms = [block.get_submodule("norm") for block in head.blocks]
+    """The scales, the shifts and the table's first four columns."""
     weight, bias, mean, variance = (
-        torch.cat([getattr(norm, name) for norm in norms])
+        torch.cat(_in_blocks(head, "norm", name))
         for name in ("weight", "bias", "running_mean", "running_var")
     )
     gain = weight / (variance + NORM_EPS).sqrt()
     scale = head.gate_time(level[:, None]) * gain
-    linear_bias = torch.cat([block.get_parameter("linear.bias") for block in head.blocks])
+    linear_bias = torch.cat(_in_blocks(head, "linear", "bias"))
     method = head.method
     columns = [method.input_scale(level), method.evidence(level), *method.slope(level)]
     return scale, linear_bias * scale + bias - mean * gain, torch.stack(columns, dim=1)
 
 
 def fold(head: Head, schedule: Schedule) -> Program:
-    head = exact_copy(head)
+    return fold_weights(exact_copy(head), schedule)
+
+
+def fold_weights(head: Head, schedule: Schedule) -> Program:
+    """`fold` in the head's own type and on its device, so that gradients reach its weights."""
     scale, shift, columns = fold_levels(head, schedule.level)
-    first, *hidden = (block.get_parameter("linear.weight") for block in head.blocks)
+    first, *hidden = _in_blocks(head, "linear", "weight")
     state_weight, prior_weight = first.chunk(2, dim=1)
     return Program(
         space=head.space,
         anchored=head.method.anchored,
-        start=head.method.start(),
+        start=head.start,
         inverse_temperature=head.space.per_column(1 / head.temperature),
         gate_weight=head.feature_gates.weight * head.feature_norm.weight * head.sees_features,
         gate_bias=1 + head.feature_gates(head.feature_norm.bias),
@@ -82,3 +86,7 @@ def fold(head: Head, schedule: Schedule) -> Program:
         shift=shift,
         table=torch.column_stack([columns, schedule.to_y, schedule.to_x]),
     )
+
+
+def _in_blocks(head: Head, layer: str, name: str) -> list[Tensor]:
+    return [getattr(getattr(block, layer), name) for block in head.blocks]

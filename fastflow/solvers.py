@@ -9,7 +9,6 @@ After the last evaluation y holds the draw.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -28,6 +27,9 @@ class Schedule:
     to_y: Tensor
     to_x: Tensor
 
+    def to(self, like: Tensor) -> "Schedule":
+        return Schedule(self.level.to(like), self.to_y.to(like), self.to_x.to(like))
+
 
 def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Schedule:
     if solver not in SOLVERS:
@@ -40,13 +42,19 @@ def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Sc
             )
         if steps not in (None, 1):
             raise ValueError(f'the single-step solver cannot take {steps} steps: use solver="heun"')
-    rows = []
-    levels = method.levels(steps or DEFAULT_STEPS[solver], classes).tolist()
-    for level, after in pairwise(levels):
-        h = after - level
-        if solver == "heun" and (method.reaches_end or after != levels[-1]):
-            # x takes each half of the trapezoid as its slope becomes known.
-            rows += [(level, h, h / 2), (after, h / 2, h / 2)]
-        else:
-            rows.append((level, h, h))
-    return Schedule(*torch.tensor(rows, dtype=torch.float64, device="cpu").T)
+    levels = method.levels(steps or DEFAULT_STEPS[solver], classes)
+    return tabulate(solver, levels, method.reaches_end)
+
+
+def tabulate(solver: str, levels: Tensor, reaches_end: bool = True) -> Schedule:
+    """Steps from each level to the next. The last is Euler's if the end has no slope."""
+    level, after = levels[:-1], levels[1:]
+    h = after - level
+    if solver != "heun":
+        return Schedule(level, h, h)
+    # x takes each half of the trapezoid as its slope becomes known.
+    pairs = ((level, after), (h, h / 2), (h / 2, h / 2))
+    level, to_y, to_x = (torch.stack(pair, dim=1).flatten() for pair in pairs)
+    if reaches_end:
+        return Schedule(level, to_y, to_x)
+    return Schedule(level[:-1], to_y[:-1], torch.cat([to_x[:-2], h[-1:]]))

@@ -11,6 +11,7 @@ from torchvision.datasets import ImageFolder
 
 import fastflow
 from fastflow.inputs.datasets import LabelledImages, index_labels
+from fastflow.inputs.images import read_batch
 from fastflow.training.ema import Average
 from fastflow.training.split import split_rows
 from tests.models import PREPROCESS, TinyNet
@@ -106,7 +107,9 @@ def colour_model():
 def test_fit_takes_every_kind_of_data(photos, kind):
     def data(split):
         if kind == "loader":
-            folder = ImageFolder(photos / split, lambda x: PREPROCESS.normalise(PREPROCESS.crop(x)))
+            folder = ImageFolder(
+                photos / split, lambda x: PREPROCESS.normalise(read_batch([x], PREPROCESS))[0]
+            )
             return DataLoader(folder, batch_size=16, shuffle=True)
         table = photos / f"{split}.csv"
         others = {"frame": pd.read_csv(table), "folder": photos / split}

@@ -1,6 +1,12 @@
 """Saving and loading."""
 
+import itertools
 import json
+import multiprocessing
+import os
+import resource
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +17,7 @@ from torch import nn
 
 import fastflow
 from bench.heads import random_inputs, random_model, randomise
+from fastflow import files, limits, storage
 from tests.models import PREPROCESS, TinyNet, tiny_model
 
 SIZED = fastflow.Preprocess(64, [0.5] * 3, [0.2] * 3, resize=(70, 80), interpolation="bicubic")
@@ -49,6 +56,7 @@ def test_library_classifiers_reload_unaided(tmp_path, name):
     model.save(tmp_path / "model")
     assert sorted(path.suffix for path in (tmp_path / "model").iterdir()) == [
         ".json",
+        ".md",
         ".safetensors",
     ]
     assert_same(fastflow.load(tmp_path / "model"), model)
@@ -109,7 +117,7 @@ def test_a_model_is_replaced_only_when_asked(tmp_path):
         random_model((3,), 9).save(tmp_path)
     random_model((3,), 9).save(tmp_path, overwrite=True)
     assert len(fastflow.load(tmp_path).classes) == 3
-    assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "notes.txt").read_text() == "mine"
+    assert len(list(tmp_path.iterdir())) == 4 and (tmp_path / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("step", ["write_bytes", "replace"])
@@ -137,6 +145,11 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, step):
         ({"weights": "../weights.safetensors"}, "damaged"),
         ({"attributes": None}, "damaged"),
         ({"feature_width": 10}, "do not fit"),
+        ({"anchored": "false"}, "'anchored' is missing or wrong"),
+        ({"attributes": [{"name": "a", "classes": ["x", "y", "z"]}]}, "do not fit"),
+        ({"attributes": [{"name": "a"}]}, "missing: 'classes'"),
+        ({"calibration": {"score": "confidence"}}, "calibration does not fit"),
+        ({"classifier": {"library": "timm", "name": "resnet18", "options": {}}}, "needs conv1"),
         (
             {"classifier": {"library": "timm", "name": "hf-hub:a/b", "options": {}}},
             "no architecture",
@@ -157,8 +170,9 @@ def test_a_wrong_config_is_refused(tmp_path, changes, message):
     random_model((2,), 9).save(tmp_path)
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         fastflow.load(tmp_path)
+    assert str(path) in str(caught.value)
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
@@ -168,3 +182,130 @@ def test_a_truncated_file_is_named(tmp_path, pattern):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=path.name):
         fastflow.load(tmp_path)
+
+
+def in_child(function):
+    """The exit code of a forked process that runs `function`."""
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join(60)
+    child.kill()
+    return child.exitcode
+
+
+def test_a_save_killed_at_any_line_leaves_a_whole_model(tmp_path):
+    old, new = random_model((2,), 9), random_model((3,), 9)
+
+    def save_until(last):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            code = frame.f_code
+            if code is not storage.save.__code__ and code.co_filename != files.__file__:
+                return None
+            # From where it first touches the disk.
+            if ("files" in frame.f_locals or "path" in frame.f_locals) and next(lines) == last:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return trace
+
+        sys.settrace(trace)
+        new.save(tmp_path, overwrite=True)
+
+    found = []
+    for last in itertools.count(0, 2):
+        old.save(tmp_path, overwrite=True)
+        status = in_child(lambda last=last: save_until(last))
+        found.append(len(fastflow.load(tmp_path).classes))
+        if status != -signal.SIGKILL:
+            break
+    assert status == 0 and found == sorted(found) and found.count(2) > 5 and found.count(3) > 5
+
+
+@pytest.mark.parametrize("room", [0, 1500, 10**6])
+def test_a_full_disk_changes_nothing(tmp_path, room):
+    random_model((2,), 9).save(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def save():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        with pytest.raises(OSError, match="too large"):
+            random_model((3,), 9).save(tmp_path, overwrite=True)
+
+    assert in_child(save) == 0
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def recipe(library, name, **options):
+    return {"classifier": {"library": library, "name": name, "options": options}}
+
+
+def test_huge_configs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
+    import transformers
+
+    tiny_model().save(tmp_path)
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text())
+    vit, beit = (getattr(transformers, f"{name}Model").__name__ for name in ("ViT", "Beit"))
+    many = [{"name": str(i), "classes": list(range(1000))} for i in range(100)]
+    windows = {"use_relative_position_bias": True, "use_absolute_position_embeddings": True}
+    cases = [
+        ({"notes": "x" * limits.MAX_CONFIG_BYTES}, "config.json in bytes"),
+        ({"feature_width": 10**9}, "feature width"),
+        ({"attributes": many}, "classes over all attributes"),
+        ({"preprocess": config["preprocess"] | {"size": 10**5}}, "input's side"),
+        ({"preprocess": config["preprocess"] | {"resize": 10**6}}, "side to resize to"),
+        (recipe("timm", "resnet18", num_classes=10**9), "not one that fastflow writes"),
+        (recipe("timm", "vit_gigantic_patch14_224"), "do not fit"),
+        (recipe("timm", "test_vit", img_size=65536), "do not fit"),
+        (recipe("torchvision", "vit_b_16", image_size=65536), "do not fit"),
+        (recipe("transformers", vit, hidden_size=49152, intermediate_size=65536), "do not fit"),
+        (recipe("transformers", vit, num_hidden_layers=65536), "number of tensors"),
+        (recipe("transformers", beit, image_size=4096, patch_size=1, **windows), "memory in bytes"),
+    ]
+
+    def load():
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
+        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+        for changes, message in cases:
+            path.write_text(json.dumps(config | changes))
+            with pytest.raises(ValueError, match=message):
+                fastflow.load(tmp_path, None if "classifier" in changes else TinyNet())
+        path.write_text(json.dumps(config))
+        os.truncate(tmp_path / config["weights"], limits.MAX_WEIGHTS_BYTES + 1)
+        with pytest.raises(ValueError, match="safetensors in bytes"):
+            fastflow.load(tmp_path, TinyNet())
+
+    assert in_child(load) == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        recipe("torchvision", "fasterrcnn_resnet50_fpn"),
+        recipe("transformers", "AutoModel"),
+        recipe("transformers", "TimmWrapperModel"),
+        recipe("transformers", "DetrModel"),
+        recipe("transformers", "ViTModel", auto_map={"AutoModel": "code"}),
+        recipe("transformers", "ViTModel", attn_implementation="flash_attention_2"),
+        recipe("transformers", "ViTModel", hidden_act="owner/name"),
+        recipe("transformers", "CLIPForImageClassification", vision_config={"model_type": "vit"}),
+    ],
+)
+def test_a_recipe_can_name_no_code_and_no_download(changes):
+    # Only the check runs, so nothing would be fetched even if it let one through.
+    with pytest.raises(ValueError, match=r"has no (classifier|image model)|not one that fastflow"):
+        storage.architectures._maker(changes["classifier"])
+
+
+def test_the_card_follows_the_model_until_it_is_edited(tmp_path):
+    card = tmp_path / "README.md"
+    random_model((2,), 9).save(tmp_path)
+    fastflow.Model.from_features(9, ["a\n```\n<b>", "é"]).save(tmp_path, overwrite=True)
+    text = card.read_text()
+    facts = json.loads(text.split("```json\n")[1].split("\n```\n")[0])
+    assert facts["classes"] == {"label": ["a\n```\n<b>", "é"]}
+    for mine in (text.replace("A fastflow model", "Birds"), text + "Mine.\n", "Mine."):
+        card.write_text(mine)
+        random_model((3,), 9).save(tmp_path, overwrite=True)
+        assert card.read_text() == mine and len(fastflow.load(tmp_path).classes) == 3

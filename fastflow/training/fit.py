@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fastflow.encoders import Probed
 from fastflow.inputs.arrays import labelled_rows
 from fastflow.inputs.datasets import LabelledImages, Location
 from fastflow.model import Model
@@ -18,6 +20,7 @@ from fastflow.training.features import Encoded, check_encoded, encode
 from fastflow.training.head import train_head
 from fastflow.training.images import Trainer
 from fastflow.training.objective import default_rate
+from fastflow.training.probe import train_probe
 from fastflow.training.selection import Selection
 from fastflow.training.settings import Settings
 from fastflow.training.validation import FitReport, report
@@ -39,7 +42,7 @@ def fit(
     preset: str | None = None,
     **options: Any,
 ) -> FitReport:
-    """Fit the temperature and train the head.
+    """Fit the temperature and train the head, after the linear probe if the model has one.
 
     Args:
         train, val: Each a label table (a path or a DataFrame), a folder of class folders, or a
@@ -62,7 +65,10 @@ def fit(
     if finetune:
         done = tune(model, train, val, settings, finetune)
     else:
-        done = train_head(model, *cache_features(model, train, val, settings), settings)
+        encoded = cache_features(model, train, val, settings)
+        if isinstance(model.classifier, Probed):
+            encoded = train_probe(model, *encoded)
+        done = train_head(model, *encoded, settings)
     if settings.checkpoint and parallel.is_main():
         Path(settings.checkpoint).unlink(missing_ok=True)
     return done
@@ -93,7 +99,8 @@ def cache_features(
 ) -> tuple[Encoded, Encoded]:
     """The frozen classifier's view of both sets. It is the slow part, and so the checkpoint."""
     data = survey_both(model, train, val, settings)
-    checkpoint = Checkpoint(model, settings, stage="features", data=data)
+    probe = model.last_layer if isinstance(model.classifier, Probed) else None
+    checkpoint = Checkpoint(model, settings, probe, stage="features", data=data)
     encoded_val = encode(model, val, settings)
     check_encoded(model, "val", encoded_val)
     if saved := checkpoint.read():
@@ -116,6 +123,9 @@ def tune(
     tuned = copy.deepcopy(model).float()
     check_encoded(tuned, "val", encode(tuned, val, settings))
     classifier, adapters = tuned.require_classifier(), how == "lora"
+    if isinstance(classifier, Probed) and not classifier.probe.weight.any():
+        # The encoder would otherwise bend to a last layer that is still wrong.
+        train_probe(tuned, *cache_features(tuned, train, val, replace(settings, checkpoint=None)))
     classifier.requires_grad_(True)
     default = lora.LEARNING_RATE if adapters else FINETUNE_RATE * default_rate(classifier)
     with lora.adapters(tuned, settings) if adapters else nullcontext():

@@ -5,11 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastflow.head import Head
+from fastflow.head import LOWEST_LOG_PRIOR, Head
 from fastflow.space import Space
 
-# A classifier that rules the true class out would make the loss infinite.
-LOWEST_LOG_PRIOR = -1e4
 HARDEST = 0.2  # the share of a batch that `focus` favours
 
 

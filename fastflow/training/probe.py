@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from fastflow.inputs.images import slices
 from fastflow.model import Model
-from fastflow.training.features import Encoded
+from fastflow.training import parallel
+from fastflow.training.features import Encoded, check_encoded
 from fastflow.training.loss import cross_entropy
 
 RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # penalties on standardised features, of which val picks one
@@ -17,8 +18,9 @@ def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, En
     """Returns the two sets with the new layer's logits."""
     assert model.last_layer is not None
     layer = model.require_classifier().get_submodule(model.last_layer)
-    present = val.features[0] @ layer.get_parameter("weight").detach().cpu().flatten(1).T
-    if not torch.allclose(present + layer.get_parameter("bias").cpu(), val.logits[0], 0.02, 0.02):
+    check_encoded(model, "train", train)
+    weight, bias = (layer.get_parameter(name).detach().float().cpu() for name in ("weight", "bias"))
+    if not torch.allclose(val.features[0] @ weight.flatten(1).T + bias, val.logits[0], 0.02, 0.02):
         raise ValueError(
             "this backbone's logits are not those of one layer, so it cannot be probed"
         )
@@ -61,5 +63,6 @@ def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, En
 
     _, weight, bias = min(map(fit, RIDGES), key=lambda fitted: fitted[0])
     layer.load_state_dict({"weight": weight.view_as(layer.get_parameter("weight")), "bias": bias})
+    parallel.share_weights(layer)
     train, val = (replace(data, logits=data.features @ weight.T + bias) for data in (train, val))
     return train, val

@@ -1,0 +1,19 @@
+"""The largest sizes that fastflow takes. Each is checked before anything of that size is made."""
+
+MAX_STATE = 8192  # classes over all attributes; classes.py limits those of each
+MAX_FEATURE_WIDTH = 2**16  # the head's gates then take 300 MB
+MAX_INPUT_SIDE = 2048  # pixels; timm's largest models take 1,024
+MAX_RESIZE_SIDE = 2 * MAX_INPUT_SIDE
+
+MAX_CONFIG_BYTES = 2**22  # ImageNet's names take 40 kB
+MAX_WEIGHTS_BYTES = 2**35
+
+# What a recipe in a model's config may ask of a library, beside the weights that the file holds.
+MAX_RECIPE_NUMBER = 2**16
+MAX_RECIPE_TENSORS = 50_000
+MAX_RECIPE_BYTES = 2**29
+
+
+def check_limit(what: str, size: float, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{what} is {size:,}, and the limit is {limit:,}")
