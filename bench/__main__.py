@@ -1,4 +1,4 @@
-"""The benchmark suite: `python -m bench --out folder`. Run it again to resume."""
+"""The head against its peers: `python -m bench --out folder`. Run it again to resume."""
 
 import argparse
 import json

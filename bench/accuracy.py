@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import fastflow
-from fastflow.encoding import encode_images
+from fastflow.engines.runner import encode_images
 from fastflow.inputs.tables import FILE_COLUMNS, read_table
 
 if __name__ == "__main__":

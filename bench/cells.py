@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-import timm
 import torch
 
 import fastflow
 from bench import peers
 from bench.folded import FoldedHead
-from bench.heads import random_inputs, random_model, randomise
+from bench.heads import random_inputs, random_model
 from fastflow.backends import BACKENDS
 from fastflow.noise import shared_noise
 from fastflow.program import fold
@@ -27,7 +26,6 @@ class Cell:
     n: int = 100
     nfe: int = 1
     state: int = 2
-    call: str = "sample_features"
 
     @property
     def flops(self) -> int:
@@ -44,7 +42,6 @@ def grid(device: str) -> list[Cell]:
     cells += [replace(base, nfe=nfe) for nfe in SOLVERS]
     cells += [replace(base, n=n) for n in (1, 1000)]
     cells += [replace(base, state=state) for state in SIZES]
-    cells += [Cell(1, call="sample"), Cell(32, nfe=36, call="sample")]
     return list(dict.fromkeys(cells))
 
 
@@ -54,18 +51,11 @@ class Case:
     def __init__(self, cell: Cell, device: str):
         self.cell, self.device = cell, torch.device(device)
         self.solver, self.steps = SOLVERS[cell.nfe]
-        if cell.call == "sample":
-            torch.manual_seed(0)
-            classifier = timm.create_model("resnet18", num_classes=cell.state).eval()
-            self.model = randomise(fastflow.Model(classifier, range(cell.state))).to(device)
-            pixels = torch.randint(256, (cell.images, 3, 224, 224), dtype=torch.uint8)
-            self.inputs = (self.model.preprocess.normalise(pixels).to(device),)
-        else:
-            self.model = random_model(SIZES[cell.state]).to(device)
-            self.inputs = random_inputs(self.model, cell.images)
+        self.model = random_model(SIZES[cell.state]).to(device)
+        self.inputs = random_inputs(self.model, cell.images)
 
     def ours(self, backend: str, precision: str):
-        call = getattr(fastflow, self.cell.call)
+        call = fastflow.sample_features
         options = {"solver": self.solver, "steps": self.steps, "n": self.cell.n}
 
         def run(*inputs):
@@ -109,12 +99,4 @@ class Case:
         evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), cell.state)
         noise = shared_noise(cell.n, cell.state, 0, self.device)
         head = FoldedHead(fold(model.head, evaluations), noise, dtype).to(self.device)
-        if cell.call == "sample_features":
-            return peers.in_chunks(build, head, *(tensor.clone() for tensor in self.inputs))
-
-        def encode(images):
-            pooled = model.classifier.forward_head(model.classifier.forward_features(images), True)
-            return pooled, model.classifier.fc(pooled)
-
-        peer = peers.in_chunks(build, head, *encode(*self.inputs))
-        return lambda images: peer(*encode(images))
+        return peers.in_chunks(build, head, *(tensor.clone() for tensor in self.inputs))

@@ -98,7 +98,7 @@ def measure(cell: Cell, device: str) -> dict:
                 return run(*(tensor.cuda() for tensor in inputs))[1].cpu()
 
             rows[name]["host_seconds"] = statistics.median(repeat(from_host, host, case.device))
-            if cell.call == "sample_features" and (name in ours or name == "torch.compile"):
+            if name in ours or name == "torch.compile":
                 replay = peers.graphed(run, *case.inputs) if name in ours else run
                 rows[name]["device_seconds"] = device_seconds(replay, case.inputs)
     return rows

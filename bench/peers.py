@@ -2,12 +2,12 @@
 
 import io
 import itertools
-import os
 import warnings
 
 import torch
 
 from bench.folded import FoldedHead
+from fastflow.engines import sessions
 
 # On a CPU every peer is fastest when it takes about this many draws at a time, since its
 # activations then stay in cache.
@@ -56,7 +56,7 @@ def torchdiffeq(head, features, logits, levels, method):
     return run
 
 
-def compiled(head, features, logits):
+def compiled(head, features, logits, graph=True):
     """torch.compile, and on a GPU the whole solver loop in one CUDA graph."""
     options = {"freezing": True, "max_autotune": features.is_cuda, "cpp_wrapper": features.is_cpu}
     with torch._inductor.config.patch(freezing=True):
@@ -67,7 +67,7 @@ def compiled(head, features, logits):
             head.step = torch.compile(head.step, dynamic=False, options=options)
             run = head
         run(features, logits)
-    return graphed(run, features, logits) if features.is_cuda else run
+    return graphed(run, features, logits) if graph and features.is_cuda else run
 
 
 def graphed(run, *inputs):
@@ -89,17 +89,24 @@ def graphed(run, *inputs):
     return replay
 
 
-def onnx_runtime(module, *inputs):
-    """One ONNX graph of fixed shape, with every optimisation on and torch's number of threads."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
+def onnx_runtime(module, *inputs, change=None, free=False):
+    """One ONNX graph, with every optimisation on and torch's number of threads.
 
-    graph, names = io.BytesIO(), [f"input{i}" for i in range(len(inputs))]
+    Its shapes are fixed, unless the batch is `free`. `change` rewrites the graph first.
+    """
+    runtime, graph = sessions.onnxruntime(), io.BytesIO()
+    names = ["images"] if len(inputs) == 1 else ["features", "logits"]
+    axes = {name: {0: "batch"} for name in names if free}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, inputs, graph, input_names=names, dynamo=False)
-    options = onnxruntime.SessionOptions()
+        torch.onnx.export(
+            module.eval(), inputs, graph, input_names=names, dynamic_axes=axes, dynamo=False
+        )
+    options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(graph.getvalue(), options, ["CPUExecutionProvider"])
+    # Two sessions in a row would take the cores from each other.
+    options.add_session_config_entry("session.force_spinning_stop", str(int(free)))
+    data = change(graph.getvalue()) if change else graph.getvalue()
+    session = runtime.InferenceSession(data, options, ["CPUExecutionProvider"])
     return lambda *given: session.run(
         None, dict(zip(names, map(torch.Tensor.numpy, given), strict=True))
     )

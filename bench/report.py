@@ -24,14 +24,13 @@ def compare(cell: Cell, rows: dict, run: dict) -> dict:
     for name, row in rows.items():
         row["ratio"] = best / row["seconds"]
         row["draws_per_second"] = cell.images * cell.n / row["seconds"]
-        if cell.call == "sample_features" and name != CARD:
+        if name != CARD:
             row["gemm_share"] = cell.flops / row["seconds"] / run["gemm_flops"]
     return rows
 
 
 def _label(cell: dict) -> list[str]:
-    through = " through `sample`" if cell["call"] == "sample" else ""
-    return [f"{cell['images']:,}{through}", f"{cell['n']:,}", str(cell["nfe"]), str(cell["state"])]
+    return [f"{cell['images']:,}", f"{cell['n']:,}", str(cell["nfe"]), str(cell["state"])]
 
 
 def tables(run: dict) -> str:
@@ -66,7 +65,7 @@ def tables(run: dict) -> str:
 
 def plot(run: dict, path) -> None:
     """Latency and throughput along each axis."""
-    cells = [entry for entry in run["cells"] if entry["cell"]["call"] == "sample_features"]
+    cells = run["cells"]
     base = next(entry["cell"] for entry in cells if entry["cell"]["n"] == 1) | {
         "n": asdict(Cell())["n"]
     }

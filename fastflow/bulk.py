@@ -1,16 +1,20 @@
 """Answers for many image files, some of which may be unreadable."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from fastflow.inputs.images import ImageError, in_parallel, read_image, slices
+from fastflow.engines.runner import Runner
+from fastflow.inputs.images import read_ahead, read_files
 from fastflow.model import Model
-from fastflow.sampling import sample
+from fastflow.result import Result
+from fastflow.sampling import Options, draw_features
 
 
 @dataclass(frozen=True)
@@ -21,30 +25,50 @@ class Answers:
     errors: list[str | None]
 
 
-def header(model: Model, **options: Any) -> list[str]:
-    """The names of the columns."""
-    return list(sample(model, [], keep_draws=False, **options).columns())
-
-
-def answers(model: Model, paths: Sequence[str | Path], **options: Any) -> Iterator[Answers]:
-    """For the files in order, a batch at a time. The options are those of `sample`."""
-    preprocess = model.preprocess
-    if preprocess is None:
+def column_types(model: Model, **options: Any) -> dict[str, type]:
+    """From one made-up answer, which also refuses bad options before any image is read."""
+    if model.classifier is None or model.preprocess is None:
         raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
+    widths = (model.measured_head().feature_width, model.space.width)
+    result = _drawer(model, **options)(*(torch.zeros(1, width) for width in widths))
+    if model.calibration and not result.calibration:
+        warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
+    return {name: type(cells[0]) for name, cells in result.columns().items()}
 
-    def read(path: Path) -> Tensor | ImageError:
-        try:
-            return read_image(path, preprocess)
-        except ImageError as error:
-            return error
 
-    for part in slices(len(paths), 4 * model.batch_size()):
-        images = in_parallel(read, paths[part])
-        good = [image for image in images if isinstance(image, Tensor)]
-        batch: Any = preprocess.normalise(torch.stack(good).to(model.device)) if good else []
-        found = sample(model, batch, keep_draws=False, **options).columns()
-        columns = {}
-        for name, cells in found.items():
-            rest = iter(cells)
-            columns[name] = [next(rest) if isinstance(i, Tensor) else None for i in images]
-        yield Answers(columns, [None if isinstance(i, Tensor) else str(i) for i in images])
+def _drawer(
+    model: Model,
+    n: int | None = None,
+    solver: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    **how: str,
+) -> Callable[..., Result]:
+    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    return partial(draw_features, model, options=options, keep_draws=False, **how)  # type: ignore[arg-type]
+
+
+def answers(
+    model: Model, paths: Sequence[str | Path], *, workers: int = 0, **options: Any
+) -> Generator[Answers, None, None]:
+    """For the files in order, a batch at a time. The options are `sample`'s."""
+    draw, done = _drawer(model, **options), 0
+    how = {name: options[name] for name in ("backend", "precision") if name in options}
+    runner = Runner(model, len(paths), **how)
+    none = [torch.empty(0, width) for width in (model.head.feature_width, model.space.width)]
+    read = partial(read_files, preprocess=model.preprocess, pinned=runner.on_gpu and not workers)
+    for pixels, errors in read_ahead(read, paths, runner.size, workers):
+        features, logits = runner(pixels) if len(pixels) else none
+        # One image that the classifier fails on must not take the others with it.
+        good = np.isfinite(features.float().cpu().numpy()).all(axis=1)
+        if not good.all():
+            features, logits = features[good], logits[good]
+        found = draw(features, logits).columns()
+        rows, usable, table = zip(*found.values(), strict=True), iter(good), []
+        for i, error in enumerate(errors):
+            row = next(rows) if error is None and next(usable) else (None,)
+            if None in row:
+                errors[i], row = error or f"{paths[done + i]} gave NaN", (None,) * len(found)
+            table.append(row)
+        done += len(errors)
+        yield Answers(dict(zip(found, map(list, zip(*table, strict=True)), strict=True)), errors)

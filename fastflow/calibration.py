@@ -11,8 +11,7 @@ from fastflow import thresholds
 from fastflow.inputs.datasets import Location
 from fastflow.model import Model
 from fastflow.observations import observe
-from fastflow.plans import weight_digests
-from fastflow.sampling import Options, draw_features
+from fastflow.sampling import Options, draw_features, weight_digests
 from fastflow.scores import FROM_DRAWS, check_score
 from fastflow.thresholds import COVERAGE, Calibration
 from fastflow.training.batches import MAX_SHARED
@@ -95,6 +94,6 @@ def calibrate(
             warnings.warn(f"{tied}, so the threshold accepts {rates[-1]:.1%}", stacklevel=2)
     kept = [None if threshold == -math.inf else threshold for threshold in found]
     model.calibration = Calibration(
-        score, kept, options._asdict(), target, counts, rates, weight_digests(model)
+        score, kept, options._asdict(), target, counts, rates, weight_digests(model, "auto")
     )
     return model.calibration

@@ -21,14 +21,17 @@ LEAST_DRAWS = 256  # at once, however long the solver, or threads would stand id
 def draw(
     head: Head,
     planned: Plan,
-    batches: Iterable[tuple[Tensor, Tensor]],
+    batches: Iterable[tuple[Tensor, ...]],
     count: int,
     n: int,
     noise: Source,
     keep_draws: bool,
     wanted: str | None,
 ) -> dict[str, Tensor]:
-    """The probs, with the draws or else with their votes and the score that is `wanted`."""
+    """The probs, with the draws or else with their votes and the score that is `wanted`.
+
+    A batch is features and logits, and then the draws and their mean if they are made already.
+    """
     space, settings = head.space, planned.settings
     at_once = max(1, CALL_VALUES // space.width)
     if planned.on_cpu:
@@ -57,11 +60,14 @@ def draw(
         size = batch[0].shape[0]
         for part in slices(size, limit):
             rows = slice(done + part.start, done + part.stop)
-            features, logits = batch if size <= limit else (batch[0][part], batch[1][part])
+            features, logits, *ready = batch if size <= limit else (t[part] for t in batch)
             features, logits = _place(features, planned), _place(logits, planned)
             for span in spans:
-                start = _place(noise(rows, span), planned)
-                drawn, mean, failed = planned.backend.run(features, logits, start)
+                if ready:
+                    (drawn, mean), failed = ready, False
+                else:
+                    start = _place(noise(rows, span), planned)
+                    drawn, mean, failed = planned.backend.run(features, logits, start)
                 if failed:
                     check_values(head, features, logits, rows.start)
                     image = rows.start + int(mean.sum(dim=1).isfinite().int().argmin())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastflow.backends.reference import Field, Reference, evaluations
 from fastflow.checks import positive_integer
-from fastflow.encoding import encode_images
+from fastflow.engines.runner import encode_images
 from fastflow.inputs.arrays import as_rows, check_values
 from fastflow.inputs.images import Images
 from fastflow.model import Model

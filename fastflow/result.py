@@ -27,6 +27,7 @@ class Settings:
     solver: str
     nfe: int  # evaluations of the head for each draw
     spread: bool  # whether the draws are samples of the label, and not its mean
+    engine: str | None = None  # what ran the classifier, if it ran
 
 
 class Result:
@@ -50,12 +51,16 @@ class Result:
         self.probs = probs
         self._draws = draws
         self._votes = votes
-        self._decision = decision
+        self.decision = decision
         self._scores = known_scores
 
     @property
     def backend(self) -> str:
         return self.settings.backend
+
+    @property
+    def engine(self) -> str | None:
+        return self.settings.engine
 
     @property
     def precision(self) -> str:
@@ -128,17 +133,17 @@ class Result:
     @property
     def calibration(self) -> Calibration | None:
         """The model's thresholds, if they hold for this result."""
-        return self._decision if isinstance(self._decision, Calibration) else None
+        return self.decision if isinstance(self.decision, Calibration) else None
 
     @property
     def accepted(self) -> Tensor:
         """Whether each label passes the model's threshold. One that is NaN never does."""
-        if isinstance(self._decision, str):
-            raise ValueError(self._decision)
-        score = self.score(self._decision.score).reshape(len(self), len(self.attributes))
+        if isinstance(self.decision, str):
+            raise ValueError(self.decision)
+        score = self.score(self.decision.score).reshape(-1, len(self.attributes))
         passed = [
             ~own.isnan() if limit is None else own > _rounded_down(limit, own.dtype)
-            for own, limit in zip(score.T, self._decision.thresholds, strict=True)
+            for own, limit in zip(score.T, self.decision.thresholds, strict=True)
         ]
         return torch.stack(passed, dim=1).squeeze(1)
 
@@ -171,7 +176,7 @@ class Result:
         )
         probs = self.probs.split(self._space.sizes, dim=-1)[index]
         known = {name: score[:, index, None] for name, score in self._scores.items()}
-        decision = self._decision
+        decision = self.decision
         if isinstance(decision, Calibration):
             names = ("thresholds", "images", "coverage")
             decision = replace(

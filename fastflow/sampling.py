@@ -2,24 +2,29 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastflow.backends.adaptive import Adaptive
 from fastflow.checks import positive_integer
-from fastflow.drawing import draw
-from fastflow.encoding import encode_images
+from fastflow.drawing import CALL_VALUES, draw
+from fastflow.engines.base import Encoded
+from fastflow.engines.replay import Tail
+from fastflow.engines.runner import Runner
+from fastflow.head import Head
 from fastflow.inputs.arrays import as_rows
-from fastflow.inputs.images import Images, as_items
+from fastflow.inputs.images import Images, as_items, read_batches
 from fastflow.methods import Method
 from fastflow.model import Model
-from fastflow.noise import Noise, noise_source
-from fastflow.plans import Plan, plan, weight_digests
-from fastflow.result import Decision, Result
+from fastflow.noise import Noise, noise_source, shared_noise
+from fastflow.plans import Plan, plan
+from fastflow.result import Decision, Result, Settings
 from fastflow.scores import FROM_DRAWS
+from fastflow.snapshots import weight_digest
 from fastflow.solvers import DEFAULT_STEPS
 from fastflow.thresholds import Calibration
 
@@ -82,19 +87,45 @@ def sample(
             its batch. "independent" is for statistics across images. Or a tensor, [n, state] or
             [images, n, state].
         backend: "auto", "torch", "cpu", "triton" or "cuda". One asked for by name runs or raises.
-        precision: "auto", "float32", "half" or "float64", where the backend has it.
+        precision: "auto", "float32", "half" or "float64", where the backend has it, or "int8" for
+            a classifier that `quantize` has calibrated.
         keep_draws: False keeps only the summaries, so memory does not grow with images × n.
     """
     _check_model(model)
     items = as_items(images)
-    batches = iter(encode_images(model, items))
+    runner = Runner(model, len(items), precision, backend)
+    pixels = read_batches(items, model.preprocess, runner.size, runner.on_gpu)
     # The first batch may be what gives the head its width.
-    first = [] if "head" in model._modules else [batch for batch in [next(batches, None)] if batch]
+    first = [] if "head" in model._modules else list(map(runner, islice(pixels, 1)))
     head = model.measured_head()
     options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
     planned = plan(head, options.solver, options.steps, backend, precision)
-    rows = (as_rows(head, *batch) for batch in chain(first, batches))
-    return _draw(model, planned, rows, len(items), options, noise, keep_draws)
+    tail = _tail(head, planned, options, noise, runner) if runner.on_gpu else None
+    encoded = chain(first, (runner(batch, tail) for batch in pixels))
+    rows = ((*as_rows(head, *batch[:2]), *batch[2:]) for batch in encoded)
+    result = _draw(model, planned, rows, len(items), options, noise, keep_draws, precision)
+    made = {"engine": runner.engine, "precision": runner.precision or result.precision}
+    result.settings = Settings(**vars(result.settings) | made)
+    return result
+
+
+def _tail(head: Head, planned: Plan, options: Options, noise: Noise, runner: Runner) -> Tail | None:
+    """The head's call, if it can go into the classifier's CUDA graph."""
+    n, width = options.n, head.space.width
+    shared = isinstance(noise, str) and noise == "shared"
+    small = n * width * min(runner.size, runner.left) <= CALL_VALUES
+    if not (shared and small and runner.fast) or type(planned.backend) is Adaptive:
+        return None
+    table = None
+
+    def run(features: Tensor, logits: Tensor) -> Encoded:
+        nonlocal table  # the graph reads it, so it must live as long as the graph
+        if table is None:
+            table = shared_noise(n, width, options.seed, planned.device)
+        features, logits = (t.contiguous() for t in as_rows(head, features, logits))
+        return planned.backend.run(features, logits, table)[:2]
+
+    return Tail((planned.backend, n, options.seed), run) if planned.dtype is torch.float32 else None
 
 
 def sample_features(
@@ -113,6 +144,8 @@ def sample_features(
 ) -> Result:
     """`sample` for [images, width] features and [images, classes] logits from any classifier."""
     _check_model(model)
+    if precision == "int8":
+        raise ValueError('"int8" is a precision of the classifier, which sample_features skips')
     options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
     return draw_features(model, features, logits, options, noise, backend, precision, keep_draws)
 
@@ -132,20 +165,22 @@ def draw_features(
     head = model.measured_head()
     planned = plan(head, options.solver, options.steps, backend, precision)
     batch = as_rows(head, features, logits)
-    return _draw(model, planned, (batch,), batch[0].shape[0], options, noise, keep_draws, score)
+    count = batch[0].shape[0]
+    return _draw(model, planned, (batch,), count, options, noise, keep_draws, precision, score)
 
 
 def _draw(
     model: Model,
     planned: Plan,
-    batches: Iterable[tuple[Tensor, Tensor]],
+    batches: Iterable[Encoded],
     count: int,
     options: Options,
     noise: Noise,
     keep_draws: bool,
+    precision: str,
     wanted: str | None = None,
 ) -> Result:
-    decision = _decide(model, options, noise)
+    decision = _decide(model, options, noise, precision)
     wanted = wanted or (decision.score if isinstance(decision, Calibration) else "")
     source = noise_source(noise, count, options.n, model.space.width, options.seed, planned.device)
     needed = wanted if wanted in FROM_DRAWS else None
@@ -160,7 +195,7 @@ def _draw(
     return Result(model.attributes, settings, decision, *parts, scores)
 
 
-def _decide(model: Model, options: Options, noise: object) -> Decision:
+def _decide(model: Model, options: Options, noise: object, precision: str) -> Decision:
     calibration = model.calibration
     if calibration is None:
         return "the model has no threshold: set one with fastflow.calibrate"
@@ -171,9 +206,20 @@ def _decide(model: Model, options: Options, noise: object) -> Decision:
         return (
             f"the threshold holds only for {usual} and shared noise: use those, or calibrate again"
         )
-    if weight_digests(model) != calibration.weights:
+    if ("int8" in calibration.weights) != (precision == "int8"):
+        kind = "was" if "int8" in calibration.weights else "was not"
+        return f'the threshold {kind} set under precision="int8": sample alike, or calibrate again'
+    if weight_digests(model, precision) != calibration.weights:
         return "the model's weights have changed since its threshold was set: calibrate again"
     return calibration
+
+
+def weight_digests(model: Model, precision: str) -> dict[str, str]:
+    """Of all the weights that a result in this precision comes from."""
+    digests = {name: weight_digest(part) for name, part in model.named_children()}
+    if precision == "int8" and model.quantised:
+        digests["int8"] = model.quantised.digest
+    return digests
 
 
 def _check_model(model: object) -> None:

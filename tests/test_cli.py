@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import fastflow
 from fastflow.cli import train
 from fastflow.cli.main import main
-from fastflow.encoding import encode_images
+from fastflow.engines.runner import encode_images
 
 SMALL = ["--backbone", "test_resnet", "--size", "32", "--head-steps", "10", "--quiet"]
 

@@ -11,8 +11,12 @@ from torchvision.transforms import v2
 
 import fastflow
 from fastflow.inputs.configs import resolve_preprocess
-from fastflow.inputs.images import list_images, read_image
+from fastflow.inputs.images import list_images, read_batch
 from tests.models import PREPROCESS, tiny_model
+
+
+def read_image(item, preprocess):
+    return read_batch([item], preprocess)[0]
 
 
 def picture(height=40, width=30):
@@ -25,7 +29,7 @@ def test_every_route_gives_the_same_answer(tmp_path, size):
     image.save(path)
     array = np.asarray(image)
     chw = torch.tensor(array).permute(2, 0, 1)
-    floats = PREPROCESS.normalise(PREPROCESS.crop(image))
+    floats = PREPROCESS.normalise(read_image(image, PREPROCESS))
     expected = fastflow.sample(model, path).draws
     routes = [str(path), [path], tmp_path, iter([path]), np.array([str(path)]), image, [image]]
     routes += [array, array[None], [array], chw, chw[None], chw.numpy(), torch.tensor(array)]

@@ -14,7 +14,7 @@ from torch import nn
 from fastflow.audit.evaluate import evaluate
 from fastflow.audit.report import check_destination
 from fastflow.calibration import calibrate
-from fastflow.encoding import encode_images
+from fastflow.engines.runner import encode_images
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model

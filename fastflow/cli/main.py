@@ -10,17 +10,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from fastflow import __version__
+from fastflow.cli import faircal_options
+from fastflow.cli.arguments import count
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def build_parser() -> Parser:
@@ -34,19 +30,23 @@ def build_parser() -> Parser:
     demo = command("demo", "train on handwritten digits, sample, and write a report")
     demo.add_argument("--out", type=Path, help="for the report (default: a new temporary folder)")
     _train_options(command("train", "train a classifier and a head, or a head for your classifier"))
-    _predict_options(command("predict", "write labels and probabilities as CSV"))
+    _predict_options(command("predict", "write a table of labels and probabilities"))
     _calibrate_options(command("calibrate", "set the threshold for rejecting doubtful images"))
     _evaluate_options(command("evaluate", "report accuracy and fairness, with intervals"))
     _trajectories_options(command("trajectories", "plot an image's paths from noise to label"))
+    _quantize_options(command("quantize", "calibrate int8 on your images, and say what it costs"))
+    _export_options(command("export", "write one ONNX file, checked under ONNX Runtime"))
+    faircal_options.add_to(command("faircal", "fair, calibrated face verification"))
     command("info", "list the backends, and say why one is missing")
     return parser
 
 
-def _common_options(parser: argparse.ArgumentParser) -> None:
+def _common_options(parser: argparse.ArgumentParser, device: bool = True) -> None:
     add = parser.add_argument
     add("--file", metavar="COLUMN", help="a table's column of image files, if not file or path")
     add("--root", type=Path, metavar="FOLDER", help="where its paths start (default: its folder)")
-    add("--device", help="cpu, cuda or cuda:1 (default: cuda if there is one)")
+    if device:
+        add("--device", help="cpu, cuda or cuda:1 (default: cuda if there is one)")
     add("--overwrite", action="store_true", help="replace what is at --out")
     add("--quiet", action="store_true", help="show no progress bars")
 
@@ -118,9 +118,13 @@ def _trajectories_options(parser: argparse.ArgumentParser) -> None:
 
 def _predict_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, help="a saved model's folder")
+    add("model", help="a saved model's folder, or its id on the Hub")
     add("inputs", type=Path, nargs="+", metavar="input", help="image files, folders or tables")
-    add("--out", type=Path, metavar="FILE", help="the CSV to write (default: standard output)")
+    add("--out", type=Path, metavar="FILE", help="a .csv or .parquet (default: standard output)")
+    add(
+        "--ray", nargs="?", const="", metavar="ADDRESS", help="run on a Ray cluster, or a local one"
+    )
+    add("--workers", type=count, help="processes that read images, or on Ray the workers")
     _sampling_options(parser, backends=True)
     _common_options(parser)
 
@@ -135,7 +139,7 @@ def _sampling_options(parser: argparse.ArgumentParser, backends: bool) -> None:
     add("--seed", type=int, help="for the noise (default: 0)")
     if backends:
         add("--backend", default="auto", help="auto, torch, cpu, triton or cuda")
-        add("--precision", default="auto", help="auto, float32, half or float64")
+        add("--precision", default="auto", help="auto, float32, half, float64 or int8")
 
 
 def _calibrate_options(parser: argparse.ArgumentParser) -> None:
@@ -168,6 +172,26 @@ def _evaluate_options(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FOLDER", help="where to write report.html and report.json")
     _sampling_options(parser, backends=True)
     _common_options(parser)
+
+
+def _quantize_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="a saved model's folder")
+    add("data", type=Path, help="a label table, or a folder with one subfolder per class")
+    add("--label", action="append", metavar="COLUMN", help="default: as in training")
+    add("--group", action="append", metavar="COLUMN", help="also compare within these groups")
+    add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
+    _common_options(parser, device=False)
+
+
+def _export_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a saved model's folder, or its id on the Hub")
+    add("--out", type=Path, required=True, metavar="FILE", help="the .onnx file to write")
+    add("--head-only", action="store_true", help="take features and logits, not images")
+    add("--images", type=Path, metavar="FOLDER", help="also check the file on these")
+    add("--overwrite", action="store_true", help="replace what is at --out")
+    _sampling_options(parser, backends=False)
 
 
 def say(kind: str, message: object) -> None:

@@ -1,18 +1,23 @@
 """The one way from users' images, in any form, to batches for the classifier."""
 
+import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from fastflow.inputs.preprocess import Preprocess
 
+T = TypeVar("T")
 Images = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | Iterable[Any]
 
 SUFFIXES = {
@@ -62,7 +67,40 @@ def as_items(images: Images) -> Sequence[Any] | Tensor | np.ndarray:
     return list(images)
 
 
-def read_batch(items: Any, preprocess: Preprocess | None) -> Tensor:
+def read_batches(
+    items: Any, preprocess: Preprocess | None, size: int, pinned: bool = False
+) -> Iterator[Tensor]:
+    """`read_batch` for all items, in batches of up to `size`."""
+    read = partial(read_batch, preprocess=preprocess, pinned=pinned)
+    if _is_float(items) or (preprocess and _needs_no_crop(items, preprocess)):
+        return map(read, (items[part] for part in slices(len(items), size)))
+    return read_ahead(read, items, size)
+
+
+def read_ahead(read: Callable[[Any], T], items: Any, size: int, workers: int = 0) -> Iterator[T]:
+    """Reads each batch while the caller works on the last: on threads, or in worker processes."""
+    parts = (items[part] for part in slices(len(items), size))
+    if workers:
+        yield from DataLoader(
+            items,
+            size,
+            collate_fn=read,
+            num_workers=workers,
+            pin_memory=torch.cuda.is_initialized(),
+            generator=torch.Generator(),
+        )
+    elif len(items) <= size:
+        yield from map(read, parts)
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(read, next(parts))
+            for part in parts:
+                batch, coming = coming.result(), pool.submit(read, part)
+                yield batch
+            yield coming.result()
+
+
+def read_batch(items: Any, preprocess: Preprocess | None, pinned: bool = False) -> Tensor:
     """Some entries of `as_items`, as cropped uint8 pixels or as the floats that they are."""
     if not isinstance(items, Tensor | np.ndarray) and _is_float(items[0]):
         if not all(_is_float(item) and item.shape == items[0].shape for item in items):
@@ -76,18 +114,53 @@ def read_batch(items: Any, preprocess: Preprocess | None) -> Tensor:
             "this model does not know its classifier's preprocessing: pass preprocess= to Model, "
             "or give float tensors that you have preprocessed"
         )
-    if isinstance(items, Tensor) and _needs_no_crop(items, preprocess):
+    if _needs_no_crop(items, preprocess):
         return items
-    return torch.stack(in_parallel(lambda item: read_image(item, preprocess), items))
+    pixels, errors = _read_all(items, preprocess, pinned)
+    for error in filter(None, errors):
+        raise error
+    return pixels
 
 
-def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Map over images on as many threads as torch uses. Pillow works without the GIL."""
-    threads = min(torch.get_num_threads(), len(items) // 4)
-    if threads < 2:
-        return [function(item) for item in items]
+def read_files(
+    paths: Sequence[Any], preprocess: Preprocess, pinned: bool = False
+) -> tuple[Tensor, list[str | None]]:
+    """The pixels of the files that can be read, and for each file why it cannot."""
+    pixels, errors = _read_all(paths, preprocess, pinned)
+    if any(errors):
+        pixels = pixels[torch.tensor([error is None for error in errors], device="cpu")]
+    return pixels, [error and str(error) for error in errors]
+
+
+def _read_all(
+    items: Sequence[Any], preprocess: Preprocess, pinned: bool
+) -> tuple[Tensor, list[ImageError | None]]:
+    """On as many threads as torch uses. Pillow decodes and resizes without the GIL."""
+    shape = (len(items), preprocess.channels, *preprocess.size)
+    pixels = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    places, rows = pixels.numpy(), iter(range(len(items)))
+    errors: list[ImageError | None] = [None] * len(items)
+
+    def work() -> None:
+        for row in rows:
+            try:
+                places[row] = read_image(items[row], preprocess)
+            except ImageError as error:
+                errors[row] = error
+
+    threads = min(torch.get_num_threads(), len(items) // 2)
+    # An open image that is listed twice would be loaded by two threads at once.
+    opened = [id(item) for item in items if isinstance(item, Image.Image)]
+    if threads < 2 or len(set(opened)) < len(opened):
+        work()
+        return pixels, errors
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, items))
+        try:
+            for task in [pool.submit(work) for _ in range(threads)]:
+                task.result()
+        finally:
+            deque(rows, maxlen=0)  # after an error or Ctrl-C, nothing is left to take
+    return pixels, errors
 
 
 def slices(count: int, size: int) -> Iterator[slice]:
@@ -103,7 +176,7 @@ def as_tensor(array: Any) -> Tensor:
     )
 
 
-def read_image(item: Any, preprocess: Preprocess) -> Tensor:
+def read_image(item: Any, preprocess: Preprocess) -> np.ndarray:
     """A path, PIL image or uint8 array, upright and cropped: uint8 [channels, height, width]."""
     if isinstance(item, Tensor | np.ndarray):
         return preprocess.crop(_to_rgb(_from_array(item)))
@@ -123,7 +196,9 @@ def read_image(item: Any, preprocess: Preprocess) -> Tensor:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()  # some formats turn upright as they load, or give their EXIF only then
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 65535
@@ -159,8 +234,10 @@ def _is_float(item: Any) -> bool:
     return isinstance(item, np.ndarray) and item.dtype.kind == "f"
 
 
-def _needs_no_crop(batch: Tensor, preprocess: Preprocess) -> bool:
+def _needs_no_crop(batch: Any, preprocess: Preprocess) -> bool:
     size = preprocess.size
+    if not isinstance(batch, Tensor):
+        return False
     fits = batch.dtype == torch.uint8 and batch.shape[1:] == (preprocess.channels, *size)
     return fits and preprocess.resized(*size) == size
 
@@ -171,8 +248,12 @@ def _check_preprocessed(batch: Tensor, preprocess: Preprocess | None) -> None:
             f"float images count as preprocessed, so they need the shape "
             f"[images, {preprocess.channels}, height, width], not {list(batch.shape)}"
         )
-    low, high = torch.stack(batch.detach().aminmax()).tolist()
-    if not np.isfinite([low, high]).all():
+    if batch.is_cpu and batch.dtype is torch.float32:  # NumPy wakes no threads
+        values = batch.detach().numpy()
+        low, high = float(values.min()), float(values.max())
+    else:
+        low, high = torch.stack(batch.detach().aminmax()).tolist()
+    if not math.isfinite(high - low):
         raise ValueError("the images hold NaN or infinite pixels")
     # Normalised pixels stay within a few units of zero, unless the model says otherwise.
     white = 1 / min(preprocess.std) if preprocess else 1

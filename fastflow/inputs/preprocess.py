@@ -9,6 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 INTERPOLATIONS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
+# Of an image that would be longer than this many crops, only the crop is resized. That bounds the
+# memory for a thin strip, but may round a pixel the other way than torchvision.
+LONGEST = 8
 
 
 @dataclass(frozen=True, init=False)
@@ -64,19 +67,34 @@ class Preprocess:
             return least[0], least[0] * width // height
         return least[1] * height // width, least[1]
 
-    def crop(self, image: Image.Image) -> Tensor:
+    def crop(self, image: Image.Image) -> np.ndarray:
         """An RGB image as uint8 [channels, height, width]."""
         if self.channels == 1:
             image = image.convert("L")
         height, width = self.resized(image.height, image.width)
-        image = image.resize((width, height), INTERPOLATIONS[self.interpolation])
         # A crop larger than the image pads it, with the odd pixel after it.
         top, left = (
             round(spare / 2) if spare >= 0 else -(-spare // 2)
             for spare in (height - self.size[0], width - self.size[1])
         )
-        image = image.crop((left, top, left + self.size[1], top + self.size[0]))
-        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+        area = None
+        if max(height, width) > LONGEST * max(self.size):
+            x, y = image.width / width, image.height / height
+            height, width = min(height, self.size[0]), min(width, self.size[1])
+            first, second = max(left, 0), max(top, 0)
+            area = (first * x, second * y, (first + width) * x, (second + height) * y)
+            top, left = min(top, 0), min(left, 0)
+        image = image.resize((width, height), INTERPOLATIONS[self.interpolation], area)
+        if (height, width) != self.size:
+            image = image.crop((left, top, left + self.size[1], top + self.size[0]))
+        # A plane at a time is several times faster than transposing in NumPy.
+        planes = b"".join(image.tobytes("raw", band) for band in image.getbands())
+        return np.frombuffer(planes, np.uint8).reshape(self.channels, *self.size)
+
+    def affine(self) -> Tensor:
+        """[2, channels]: `normalise` as a gain and an offset."""
+        mean, std = torch.tensor([self.mean, self.std], dtype=torch.float64, device="cpu")
+        return torch.stack([1 / (255 * std), -mean / std]).float()
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 [..., channels, height, width] as the classifier's float32 input."""

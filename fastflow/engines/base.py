@@ -1,0 +1,59 @@
+"""What every engine provides, and the check that it must pass."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from fastflow.model import Model
+
+Encoded = tuple[Tensor, ...]  # features and logits; from a CUDA graph, maybe the head's output too
+Shape = tuple[int, ...]  # of one image
+
+# How far an engine may be from the classifier, as a share of the size of its output. Both are
+# about five times what ordinary networks show. A GPU's float32 is TF32, so it counts as narrow.
+EXACT, NARROW = 1e-4, 1e-2
+MAX_PROBABILITY_ERROR = 0.005
+
+
+class Engine(Protocol):
+    """One way to run a classifier, on what `read_batch` gives. Several threads may call it."""
+
+    name: str
+
+    def __call__(self, pixels: Tensor) -> Encoded: ...
+
+
+class Unfit(ValueError):
+    """An engine would not compute what the classifier does."""
+
+
+def probes(model: Model, shape: Shape, count: int = 3) -> Tensor:
+    """Images, from smooth to sharp. They are not the job's, so no job decides for another."""
+    generator = torch.Generator().manual_seed(0)
+    if len(shape) != 3:
+        return torch.rand(count, *shape, generator=generator, device="cpu")
+    sides = (3 ** (1 + i % 3) for i in range(count))
+    grids = [torch.rand(1, shape[0], k, k, generator=generator, device="cpu") for k in sides]
+    images = torch.cat([interpolate(grid, shape[1:], mode="bilinear") for grid in grids])
+    return (255 * images).to(torch.uint8) if model.preprocess else images
+
+
+def check(
+    model: Model, run: Callable[[Tensor], Encoded], pixels: Tensor, right: Encoded, tolerance: float
+) -> None:
+    """On one image and on three, as engines are traced on two."""
+    for count in (1, 3):
+        found = run(pixels[:count])
+        for ours, theirs in zip(found, right, strict=True):
+            if ours.shape != theirs[:count].shape:
+                raise Unfit("its trace holds for one batch size alone")
+            # Logits may all be near zero, where only their absolute error matters.
+            size = theirs[:count].float().norm().clamp(min=theirs is right[1])
+            if not (ours - theirs[:count]).norm() <= tolerance * size:
+                raise Unfit("the faster form gave other features or logits")
+        gap = model.space.softmax(found[1]) - model.space.softmax(right[1][:count].float())
+        if gap.abs().max() > MAX_PROBABILITY_ERROR:
+            raise Unfit("the faster form gave other probabilities")

@@ -1,0 +1,103 @@
+"""A classifier's ONNX graph in 8 bits: how it is made, and what a model keeps of it."""
+
+import hashlib
+import logging
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fastflow.engines import sessions
+from fastflow.snapshots import weight_digest
+
+
+@dataclass(frozen=True)
+class Quantised:
+    graph: bytes
+    shape: tuple[int, ...]  # of one image
+    weights: str  # the digest of the classifier that it stands for
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha1(self.graph).hexdigest()
+
+    def graph_for(self, classifier: nn.Module, shape: tuple[int, ...]) -> bytes:
+        import onnx
+
+        if weight_digest(classifier) != self.weights:
+            raise ValueError("the classifier has changed since it was quantized: quantize it again")
+        if shape != self.shape:
+            raise ValueError(f"int8 is calibrated for images of shape {list(self.shape)} alone")
+        # It may come from a stranger's file, so it gets no loops, plug-ins or other files.
+        proto = onnx.load_from_string(self.graph)
+        fields = [field for node in proto.graph.node for field in node.attribute]
+        tensors = [*proto.graph.initializer, *(field.t for field in fields)]
+        if (
+            proto.functions
+            or proto.graph.sparse_initializer
+            or any(node.domain not in ("", "ai.onnx") for node in proto.graph.node)
+            or any(
+                f.HasField("g") or f.graphs or f.tensors or f.HasField("sparse_tensor")
+                for f in fields
+            )
+            or any(tensor.external_data for tensor in tensors)
+        ):
+            raise ValueError("the int8 graph holds more than standard operators and their weights")
+        return self.graph
+
+
+def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
+    """With one scale for each channel of weights, and activations' ranges from `batches`."""
+    import onnx
+
+    runtime = sessions.onnxruntime()
+    from onnxruntime import quantization
+
+    with tempfile.TemporaryDirectory() as folder:
+        folded, narrow = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
+        options = runtime.SessionOptions()
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath, options.log_severity_level = str(folded), 3
+        runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        feeds = ({"images": batch} for batch in batches)
+        # It gives advice through the root logger, which would set that logger up.
+        quiet = logging.NullHandler()
+        logging.root.addHandler(quiet)
+        try:
+            quantization.quantize_static(
+                folded,
+                narrow,
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
+                nodes_to_quantize=_worth_it(onnx.load(folded).graph),
+                per_channel=True,
+                # With 7-bit weights, processors without VNNI do not saturate, so all agree.
+                reduce_range=True,
+                activation_type=quantization.QuantType.QUInt8,
+                extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+            )
+        finally:
+            logging.root.removeHandler(quiet)
+        return narrow.read_bytes()
+
+
+def _worth_it(graph: Any) -> list[str]:
+    """Products with weights, and what lies between them in a ReLU network.
+
+    A transformer's residual stream has outliers that 8 bits cannot hold, and the last layer is
+    too small to matter.
+    """
+    weights = {tensor.name for tensor in graph.initializer}
+    rectified = {node.input[0] for node in graph.node if node.op_type == "Relu"}
+    return [
+        node.name
+        for node in graph.node
+        if node.op_type in ("Conv", "Relu", "Clip", "MaxPool", "Concat")
+        or (node.op_type == "MatMul" and node.input[1] in weights)
+        or (node.op_type == "Add" and node.output[0] in rectified)
+    ]

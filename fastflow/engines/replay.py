@@ -1,0 +1,88 @@
+"""Engine `cudnn`: the fused classifier, and the head after it, replayed as one CUDA graph."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastflow import graphs
+from fastflow.engines import fusion, tracing
+from fastflow.engines.base import NARROW, Encoded, Shape, check, probes
+from fastflow.model import Model
+
+# Batches are padded to a size of four significant bits: 48 sizes up to 256, with 4% to spare on
+# average. The graphs share one pool of memory, and the oldest goes when there are too many.
+SIZE_BITS = 4
+MAX_GRAPHS = 128
+
+
+class Tail(NamedTuple):
+    """What to run on the features and logits within the graph."""
+
+    key: Hashable
+    run: Callable[[Tensor, Tensor], Encoded]
+
+
+def padded_size(images: int) -> int:
+    step = 1 << max(0, images.bit_length() - SIZE_BITS)
+    return -(-images // step) * step
+
+
+class Replay:
+    name = "cudnn"
+
+    def __init__(self, model: Model, shape: Shape, half: bool, stem: bool) -> None:
+        pixels = probes(model, shape).to(model.device)
+        right = tracing.reference(model, pixels)
+        dtype = torch.float16 if half else torch.float32
+        with torch.inference_mode(False), torch.no_grad():
+            self.module = fusion.fuse(model, model.prepare(pixels[:2]), dtype, stem)
+        self.shape, self.device, self.most = shape, model.device, padded_size(model.batch_size())
+        self.inputs: dict[torch.dtype, Tensor] = {}
+        self.graphs: dict[Hashable, Any] = {}
+        self.recorder = graphs.Recorder(self.device)
+        self.lock = threading.Lock()
+        check(model, self, pixels, right, NARROW)
+        check(model, self, model.prepare(pixels), right, NARROW)
+
+    def __call__(self, pixels: Tensor) -> Encoded:
+        return self.launch(pixels, None, lambda: True) or ()
+
+    def launch(
+        self, pixels: Tensor, tail: Tail | None, valid: Callable[[], bool]
+    ) -> Encoded | None:
+        """None if a number overflowed or the answer is not `valid`, which is asked meanwhile."""
+        count = len(pixels)
+        dtype = torch.float32 if pixels.is_floating_point() else pixels.dtype
+        key = (padded_size(count), dtype, tail and tail.key)
+        with self.lock, torch.inference_mode():
+            replay, inputs, outputs, _ = self.graphs.get(key) or self._record(key, tail)
+            inputs[:count].copy_(pixels, non_blocking=True)
+            replay()
+            with torch.inference_mode(False):
+                *found, total = (output[:count].clone() for output in outputs)
+            # Reading the total waits for the device, after which the buffers are free again.
+            return tuple(found) if valid() & bool(total.cpu().isfinite().all()) else None
+
+    def _record(self, key: tuple[int, torch.dtype, Hashable], tail: Tail | None) -> Any:
+        size, dtype, _ = key
+        if dtype not in self.inputs:
+            self.inputs[dtype] = torch.zeros(
+                self.most, *self.shape, dtype=dtype, device=self.device
+            )
+        inputs = self.inputs[dtype][:size]
+
+        def run() -> Encoded:
+            with torch.autocast(self.device.type, enabled=False):
+                features, logits = self.module(inputs)
+                rest = tail.run(features, logits) if tail else ()
+                return features, logits, *rest, features.sum(dim=1) + logits.sum(dim=1)
+
+        replay, outputs = self.recorder.record(run)
+        if len(self.graphs) == MAX_GRAPHS:
+            del self.graphs[next(iter(self.graphs))]
+        # The tail is kept because the graph points into its weights.
+        self.graphs[key] = replay, inputs, outputs, tail
+        return self.graphs[key]

@@ -1,0 +1,131 @@
+"""`predict`: from image files to a table, in one process or on Ray."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm.auto import tqdm
+
+from fastflow import __version__, bulk, outputs
+from fastflow.files import atomic, refuse_existing
+from fastflow.inputs import tables
+from fastflow.inputs.datasets import Location
+from fastflow.inputs.images import as_items
+from fastflow.journal import journal_for
+from fastflow.model import Model
+from fastflow.sampling import weight_digests
+from fastflow.storage import describe
+
+
+def predict(
+    model: Model,
+    inputs: Location | Sequence[Location],
+    out: Location | TextIO,
+    *,
+    file: str | None = None,
+    root: Location | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    workers: int | None = None,
+    ray: bool | Mapping[str, Any] = False,
+    on_error: Callable[[str], object] | None = None,
+    **options: Any,
+) -> list[str]:
+    """Write one row for each image, and return what went wrong with those whose row is empty.
+
+    Args:
+        inputs: Image files, folders or tables. `file` and `root` say what is where in a table.
+        out: A CSV or .parquet file, which appears when it is whole. After a kill, the same call
+            goes on where it stopped. Or an open text file, which gets CSV as the rows come.
+        workers: Processes that read images, in place of threads. On Ray, the number of workers.
+        ray: Whether to run on Ray, or a dict of its `address`, `threads` and `device`.
+        on_error: Called at once with each message that will be returned.
+        options: `n`, `solver`, `steps`, `seed`, `backend` and `precision`, as for `sample`.
+    """
+    sources = list(map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    if isinstance(out, str | os.PathLike):
+        out = _check_destination(Path(out), sources, overwrite)
+    names, paths = _list_files(sources, file, root)
+    on_ray = ray is not False
+    # On Ray, what runs in this process says nothing of what runs on the workers.
+    local = {k: v for k, v in options.items() if not (on_ray and k in ("backend", "precision"))}
+    types = {"file": str, **bulk.column_types(model, **local)}
+    if on_ray and options.get("precision") == "int8":
+        types = {"file": str, **bulk.column_types(model, **local, precision="int8")}
+    blank, failures = [None] * (len(types) - 1), []
+
+    def answer(rows: Sequence[int]) -> Iterator[tuple[int, Sequence[Any] | None]]:
+        wanted = [paths[row] for row in rows]
+        if on_ray:
+            from fastflow import cluster
+
+            placement = ray if isinstance(ray, Mapping) else {}
+            parts = cluster.answers(model, wanted, workers=workers, **placement, **options)
+        else:
+            parts = bulk.answers(model, wanted, workers=workers or 0, **options)
+        shown = {"initial": len(paths) - len(rows), "total": len(paths), "unit": "img"}
+        bar = tqdm(rows, "predict", disable=not progress or None, **shown)
+        with closing(parts), bar:
+            found = (row for p in parts for row in zip(p.errors, *p.columns.values(), strict=True))
+            for row, (error, *cells) in zip(bar, found, strict=True):
+                if error:
+                    failures.append(error)
+                    if on_error:
+                        on_error(error)
+                yield row, None if error else cells
+
+    if not isinstance(out, Path):
+        rows = ((names[row], *(cells or blank)) for row, cells in answer(range(len(paths))))
+        outputs.print_csv(out, types, rows)  # type: ignore[arg-type]
+        return failures
+    write = outputs.write_parquet if outputs.is_parquet(out) else outputs.write_csv
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with journal_for(out, _job(model, paths, options), paths) as journal:
+        for row, cells in answer(journal.missing()):
+            if cells:
+                journal.add(row, cells)
+        with atomic(out) as draft:
+            rows = ((name, *(cells or blank)) for name, cells in zip(names, journal, strict=True))
+            write(draft, types, rows)
+            if not overwrite:
+                refuse_existing(out, str(out))  # it may have appeared meanwhile
+    return failures
+
+
+def _check_destination(out: Path, sources: Sequence[Path], overwrite: bool) -> Path:
+    if out.is_dir():
+        raise IsADirectoryError(f"{out} is a folder: name the file to write")
+    if not overwrite:
+        refuse_existing(out, str(out))
+    if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
+        raise ValueError(f"the output {out} is also an input")
+    return out
+
+
+def _list_files(
+    sources: Sequence[Path], file: str | None, root: Location | None
+) -> tuple[list[str], list[str]]:
+    """Each image as the user wrote it, and its path."""
+    names: list[str] = []
+    paths: list[str] = []
+    for source in sources:
+        if source.suffix.lower() in tables.SUFFIXES and not source.is_dir():
+            table = tables.read_table(source, [file] if file else tables.FILE_COLUMNS)
+            names += table.files(file)
+            paths += map(str, table.paths(file, root))
+        elif source.exists():
+            found = list(map(str, as_items(source)))
+            names += found
+            paths += found
+        else:
+            raise FileNotFoundError(f"{source} does not exist")
+    return names, paths
+
+
+def _job(model: Model, paths: Sequence[str], options: Mapping[str, Any]) -> str:
+    weights = weight_digests(model, options.get("precision", "auto"))
+    parts = (__version__, describe(model), model.calibration, weights, sorted(options.items()))
+    return hashlib.sha256(ascii((parts, Path.cwd(), paths)).encode()).hexdigest()
