@@ -31,12 +31,12 @@ def name_attributes(classes: Classes) -> dict[str, list[str]]:
 
 def spelling(text: str) -> Decimal | str:
     """What stays the same when a label is retyped or passes through a spreadsheet."""
-    text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     try:
         number = Decimal(text)
     except InvalidOperation:
-        return text
-    return number if number.is_finite() else text
+        return text.removesuffix(".") or text
+    return number if number.is_finite() and "_" not in text else text  # Decimal reads 3_9 as 39
 
 
 def find_classes(labels: Iterable[str]) -> list[str]:

@@ -5,16 +5,16 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
+from torch import Tensor
 
 from fastflow.audit.groups import Groups
 from fastflow.audit.report import Report
-from fastflow.audit.section import Auditor, Section
+from fastflow.audit.section import Auditor, Section, named_sets
 from fastflow.audit.tally import Predictions
 from fastflow.classes import listed, spelling
 from fastflow.inputs.datasets import Attributes, Location, label_columns, read_files
@@ -61,8 +61,12 @@ def evaluate(
         options: For `sample`.
     """
     auditor = Auditor(positive, coverage, resamples)
-    attributes = _audited(model, label)
+    attributes = audited(model, label)
     columns = label_columns(label, attributes)
+    if isinstance(positive, Mapping) and (unknown := sorted(positive.keys() - model.attributes)):
+        raise ValueError(
+            f"positive= names {listed(unknown)}, and the model has {listed([*model.attributes])}"
+        )
     for attribute, classes in attributes.items():
         auditor.positive_class(attribute, classes)
     # Every table is read first, so that a mistake in the last does not wait for the others.
@@ -95,23 +99,10 @@ def evaluate(
     return Report(sections, about | {"resamples": resamples})
 
 
-def named_sets(data: Any) -> dict[str, Any]:
-    if isinstance(data, Mapping):
-        sets = {str(name): own for name, own in data.items()}
-    elif isinstance(data, list) and all(isinstance(own, str | os.PathLike) for own in data):
-        # A report is handed on, so it shows a path's folders only to tell two files apart.
-        names = [Path(path).name for path in data]
-        sets = {n if names.count(n) == 1 else str(p): p for n, p in zip(names, data, strict=True)}
-    else:
-        sets = {Path(data).name if isinstance(data, str | os.PathLike) else "data": data}
-    if not sets:
-        raise ValueError("there is no data to evaluate")
-    return sets
-
-
-def _audited(model: Model, label: str | Sequence[str] | None) -> Attributes:
+def audited(model: Model, label: str | Sequence[str] | None) -> Attributes:
     names = [label] if isinstance(label, str) else list(label or model.attributes)
-    some = {name: classes for name, classes in model.attributes.items() if name in names}
+    spelt = set(map(spelling, names))
+    some = {name: classes for name, classes in model.attributes.items() if spelling(name) in spelt}
     return some if len(some) == len(names) else model.attributes
 
 
@@ -120,7 +111,9 @@ def _with_groups(
 ) -> tuple[Any, dict[str, list[str]]]:
     """The data, and the text of each group column."""
     if isinstance(groups, Mapping):
-        given = {name: read_table(pd.DataFrame({name: own}), []) for name, own in groups.items()}
+        given = {
+            name: read_table(pd.DataFrame({name: _values(own)}), []) for name, own in groups.items()
+        }
         return data, {name: table.column(name) for name, table in given.items()}
     names = [groups] if isinstance(groups, str) else list(groups)
     if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
@@ -129,6 +122,10 @@ def _with_groups(
     if names:
         raise ValueError("only a table has columns: pass groups as a dict of each image's values")
     return data, {}
+
+
+def _values(given: Any) -> Any:
+    return given.tolist() if isinstance(given, Tensor) else given
 
 
 def _systems(

@@ -1,6 +1,6 @@
 """The report's figures. Each is narrow enough to read on a phone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
@@ -17,10 +17,11 @@ STYLES: list[dict[str, Any]] = [
     {"color": "#0b5fa5", "marker": "o", "linestyle": "-", "linewidth": 3},
     {"color": "#c4610a", "marker": "s", "linestyle": "--", "linewidth": 1.3},
 ]
+FONT: Any = {"font.size": 9}
 NAMED_LINES = 3  # groups that the coverage plot names, from the lowest
 
 
-def _figure(height: float = 3.0) -> tuple[Figure, Axes]:
+def blank(height: float = 3.0) -> tuple[Figure, Axes]:
     figure = Figure((4.2, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
@@ -31,15 +32,22 @@ def _figure(height: float = 3.0) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     return name if len(name) <= 28 else f"{name[:13]}…{name[-14:]}"
+
+
+def legend(axes: Axes, lines: Sequence[Any], names: Sequence[str], **look: Any) -> None:
+    """Names for the first of `lines`, shown as they are written."""
+    box = axes.legend(lines[: len(names)], [*map(short, names)], frameon=False, fontsize=8, **look)
+    for text in box.get_texts():
+        text.set_parse_math(False)
 
 
 def groups(section: Section) -> Figure:
     """Accuracy in each group, with its interval, from the worst down."""
     main = main_rows(section.groups).sort_values("accuracy", kind="stable")
     rows = section.groups[section.groups["grouping"] == main["grouping"].iloc[0]]
-    figure, axes = _figure(1.2 + 0.27 * len(main))
+    figure, axes = blank(1.2 + 0.27 * len(main))
     systems = [system for system in rows["system"].unique() if system != DIFFERENCE]
     for i, (system, style) in enumerate(zip(systems, STYLES, strict=False)):
         own = rows.loc[main.index + i]
@@ -48,7 +56,7 @@ def groups(section: Section) -> Figure:
         look: Any = style | {"linestyle": "", "markersize": 4, "elinewidth": 1.2}
         axes.errorbar(own["accuracy"], heights, xerr=np.abs(errors), label=system, **look)
     axes.axvline(section.summary["accuracy"].iloc[0], color="#555", linewidth=0.8, label="overall")
-    axes.set_yticks(range(len(main)), list(map(_short, main["group"])), parse_math=False)
+    axes.set_yticks(range(len(main)), list(map(short, main["group"])), parse_math=False)
     axes.set(xlabel="accuracy", ylim=(len(main) - 0.4, -0.6))
     axes.locator_params(axis="x", nbins=4)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
@@ -57,7 +65,7 @@ def groups(section: Section) -> Figure:
 
 def _against_rate(metric: str, name: str) -> Callable[[Section], Figure]:
     def plot(section: Section) -> Figure:
-        figure, axes = _figure()
+        figure, axes = blank()
         for (system, own), style in zip(
             section.curves.groupby("system", sort=False), STYLES, strict=False
         ):
@@ -72,7 +80,7 @@ def _against_rate(metric: str, name: str) -> Callable[[Section], Figure]:
 def coverage(section: Section) -> Figure:
     """Each group's share accepted against everyone's."""
     rows = section.coverage[section.coverage["system"] == section.coverage["system"].iloc[0]]
-    figure, axes = _figure()
+    figure, axes = blank()
     order = rows.groupby("group")["coverage"].mean().sort_values().index
     lines = []
     for i, group in enumerate(order):
@@ -80,15 +88,13 @@ def coverage(section: Section) -> Figure:
         named = {"color": f"C{i + 2}", "linestyle": ["-", "--", "-."][i % 3], "zorder": 3}
         look: Any = named if i < NAMED_LINES else {"color": "#b5b5b5", "linewidth": 0.8}
         lines += axes.plot(own["rate"], own["coverage"], **look)
-    names = [*map(_short, order[:NAMED_LINES]), "other groups"][: len(lines)]
-    for text in axes.legend(lines[: len(names)], names, frameon=False, fontsize=8).get_texts():
-        text.set_parse_math(False)
+    legend(axes, lines, [*order[:NAMED_LINES], "other groups"][: len(lines)])
     axes.set(xlabel="share of images accepted", ylabel="share of the group accepted")
     return figure
 
 
 def reliability(section: Section) -> Figure:
-    figure, axes = _figure()
+    figure, axes = blank()
     rows = section.reliability
     low = min(rows["confidence"].min(), 0.5)
     axes.plot([low, 1], [low, 1], color="#555", linewidth=0.8, label="perfect")
@@ -137,5 +143,5 @@ def plot(section: Section, name: str) -> Figure:
         raise ValueError(
             f"this report has no plot {name!r}: it has {', '.join(available(section))}"
         )
-    with matplotlib.rc_context({"font.size": 9}):
+    with matplotlib.rc_context(FONT):
         return PLOTS[name](section)

@@ -3,22 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from fastflow.audit.evaluate import named_sets
 from fastflow.audit.groups import Groups
 from fastflow.audit.report import Report
-from fastflow.audit.section import Auditor
+from fastflow.audit.section import Auditor, named_sets
 from fastflow.audit.tally import Predictions
-from fastflow.classes import find_classes, listed, match_labels, spelling
+from fastflow.classes import MAX_CLASSES, find_classes, listed, match_labels, spelling
+from fastflow.inputs.matching import plain_path
 from fastflow.inputs.tables import FILE_COLUMNS, Table, read_table, unescape
 from fastflow.thresholds import COVERAGE
 
 PREDICTION_COLUMNS = ("prediction", "predicted", "pred", "y_pred", "label")
-ANSWERS = {"true": True, "yes": True, "false": False, "no": False, 1: True, 0: False}
 
 
 def evaluate_predictions(
@@ -65,6 +63,7 @@ def evaluate_predictions(
         predicted = next((key for key in names if spelling(key) == spelling(label)), label)
         grouped = Groups({key: labels.column(key) for key in names}, len(rows), predicted)
         sections.append(auditor.section(name, label, classes, {"predictions": system}, grouped))
+        sections[-1].notes.extend(reader.notes)
         if len(rows) < len(truth):
             sections[-1].notes.append(
                 f"{len(truth) - len(rows)} rows have no label and are left out."
@@ -75,7 +74,7 @@ def evaluate_predictions(
 def _join(predictions: Table, labels: Table, file: str | None) -> list[int]:
     """The row of `predictions` for each row of `labels`."""
     own, wanted = (
-        [str(PurePosixPath(unescape(cell).replace("\\", "/"))) for cell in table.files(file)]
+        [plain_path(unescape(cell)) for cell in table.files(file)]
         for table in (predictions, labels)
     )
     if repeated := [name for name, count in Counter(own).items() if count > 1]:
@@ -94,6 +93,7 @@ class _Reader:
 
     def __init__(self, table: Table, label: str, taken: Sequence[str], truth: list[str]) -> None:
         self.table, self.truth = table, truth
+        self.notes: list[str] = []
         self.free = [name for name in table.header if spelling(name) not in map(spelling, taken)]
         # `fastflow predict` puts an attribute's name before its columns when there are several.
         self.prefix = f"{label}_" if f"{label}_label" in self.free else ""
@@ -106,24 +106,20 @@ class _Reader:
         self, prediction: str | None, probability: str | None, auditor: Auditor
     ) -> tuple[list[str], Predictions]:
         table, start = self.table, f"{self.prefix}p_"
-        prediction = prediction or self.find(*PREDICTION_COLUMNS)
+        chosen, prediction = prediction, prediction or self.find(*PREDICTION_COLUMNS)
         columns = [name for name in self.free if name.lower().startswith(start.lower())]
         if not (prediction or probability or columns):
             raise ValueError(
                 f"cannot find the predictions in {table.source}: name their column with "
                 f"prediction= (--prediction). It has {listed(table.header)}"
             )
-        said = table.filled(prediction) if prediction else []
+        said = table.column(prediction, filled=True) if prediction else []
         said = list(map(unescape, said)) if "'" in {cell[0] for cell in set(said)} else said
         classes = [name[len(start) :] for name in columns]
         probs = None
         if probability or len(columns) < 2:
             classes = find_classes(self.truth + said)
-            if said and not set(map(spelling, set(said))) & set(map(spelling, set(self.truth))):
-                raise ValueError(
-                    f"the predictions {listed(sorted(set(said)))} share no class with the labels "
-                    f"{listed(sorted(set(self.truth)))}: write both the same way"
-                )
+            self.check_classes(classes, said)
             if column := probability or next(iter(columns), None):
                 name = auditor.positive if probability else column[len(start) :]
                 if len(classes) != 2 or name is None:
@@ -145,15 +141,42 @@ class _Reader:
         truth = np.array(match_labels(self.truth, classes))
         predicted = np.array(match_labels(said, classes)) if said else None
         if probs is not None:
-            predicted = probs.argmax(axis=1) if predicted is None else predicted
-            confidence = probs[np.arange(len(truth)), predicted]
+            likeliest = probs.argmax(axis=1)
+            predicted = likeliest if predicted is None else predicted
+            own = probs[np.arange(len(truth)), predicted]
+            unnamed = not chosen and spelling(prediction or "") == "label"
+            if unnamed and (predicted == truth).all() and (own < probs.max(axis=1)).any():
+                raise ValueError(
+                    f"{prediction!r} in {table.source} repeats the true labels, and the "
+                    "probabilities disagree: remove it, or name the predictions with prediction="
+                )
+            confidence: np.ndarray | None = own
         else:
             confidence = self.share(column) if (column := self.find("confidence")) else None
         assert predicted is not None
         system = Predictions(truth, predicted, len(classes), confidence, probs, confidence)
         if column := self.find("accepted"):
-            system = replace(system, accepted=self.flags(column))
+            system = replace(system, accepted=table.flags(column))
         return classes, system
+
+    def check_classes(self, classes: list[str], said: list[str]) -> None:
+        """Labels and predictions that are written differently would pass for mistakes."""
+        if len(classes) > MAX_CLASSES:
+            raise ValueError(
+                f"the labels and predictions have {len(classes):,} classes, such as "
+                f"{listed(classes, 3)}, and a report takes {MAX_CLASSES:,}"
+            )
+        answers, labels = ({spelling(c): c for c in set(cells)} for cells in (said, self.truth))
+        new, both = answers.keys() - labels, answers.keys() & labels
+        if new and (not both or len(answers) == len(labels) == 2):
+            shared = "only one class" if both else "no class"
+            raise ValueError(
+                f"the predictions {listed(sorted(answers.values()))} share {shared} with the "
+                f"labels {listed(sorted(labels.values()))}: write both the same way"
+            )
+        if new:
+            extra = listed(sorted(answers[key] for key in new))
+            self.notes.append(f"No image is labelled {extra}, so those predictions count as wrong.")
 
     def share(self, column: str) -> np.ndarray:
         values = self.table.numbers(column)
@@ -163,10 +186,3 @@ class _Reader:
                 f"{self.table.source}, row {line}: {column} is {value}, not from 0 to 1"
             )
         return values
-
-    def flags(self, column: str) -> np.ndarray:
-        cells = self.table.filled(column)
-        meanings = {cell: ANSWERS.get(spelling(cell)) for cell in set(cells)}
-        if unknown := [cell for cell, meaning in meanings.items() if meaning is None]:
-            raise ValueError(f"{column!r} must be true or false, not {listed(unknown)}")
-        return np.array([meanings[cell] for cell in cells])

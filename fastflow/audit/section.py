@@ -1,7 +1,10 @@
 """The audit of one attribute on one data set."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -12,6 +15,9 @@ from fastflow.audit.tally import Predictions
 from fastflow.checks import positive_integer
 from fastflow.classes import match_labels
 from fastflow.thresholds import COVERAGE, for_coverage
+
+MAX_RESAMPLES = 20_000
+MAX_RATES = 200_000_000  # groups × classes × resamples, which take 3 GB
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,8 @@ class Auditor:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        positive_integer("resamples", self.resamples)
+        if positive_integer("resamples", self.resamples) > MAX_RESAMPLES:
+            raise ValueError(f"resamples must be at most {MAX_RESAMPLES:,}, not {self.resamples:,}")
         if not 0 < self.coverage <= 1:
             raise ValueError(f"coverage must lie between 0 and 1, not {self.coverage!r}")
 
@@ -59,6 +66,11 @@ class Auditor:
         groups: Groups,
     ) -> Section:
         """The first system is the one under audit. A second is what it is compared with."""
+        if len(groups.strata) * len(classes) * self.resamples > MAX_RATES:
+            raise ValueError(
+                f"{len(groups.strata)} groups × {len(classes)} classes × {self.resamples:,} "
+                f"resamples are more than {MAX_RATES:,}: use fewer resamples or groups"
+            )
         first = next(iter(systems.values()))
         rate = self.coverage if first.accepted is None else float(first.accepted.mean())
         notes = []
@@ -83,3 +95,17 @@ class Auditor:
             curves.reliability(systems),
             notes,
         )
+
+
+def named_sets(data: Any) -> dict[str, Any]:
+    if isinstance(data, Mapping):
+        sets = {str(name): own for name, own in data.items()}
+    elif isinstance(data, list) and all(isinstance(own, str | os.PathLike) for own in data):
+        # A report is handed on, so it shows a path's folders only to tell two files apart.
+        names = [Path(path).name for path in data]
+        sets = {n if names.count(n) == 1 else str(p): p for n, p in zip(names, data, strict=True)}
+    else:
+        sets = {Path(data).name if isinstance(data, str | os.PathLike) else "data": data}
+    if not sets:
+        raise ValueError("there is no data to evaluate")
+    return sets

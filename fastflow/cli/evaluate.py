@@ -2,11 +2,8 @@
 
 from argparse import Namespace
 
-from fastflow.audit.evaluate import evaluate
+from fastflow.audit.pages import check_destination
 from fastflow.audit.predictions import evaluate_predictions
-from fastflow.audit.report import check_destination
-from fastflow.cli.common import pick_device, sampling_options
-from fastflow.storage import load
 
 
 def run(args: Namespace) -> None:
@@ -21,12 +18,25 @@ def run(args: Namespace) -> None:
         shared |= {"label": args.label[0], "positive": args.positive and args.positive[0]}
         report = evaluate_predictions(args.source, args.data or None, **shared)
     else:
+        # These bring torch, which a table does not need.
+        from fastflow.audit.evaluate import audited, evaluate
+        from fastflow.cli.common import pick_device, sampling_options
+        from fastflow.inputs.datasets import label_columns
+        from fastflow.storage import load
+
+        if args.prediction or args.probability:
+            raise ValueError("--prediction and --probability are for a table, not for a model")
         model = load(args.source, device=pick_device(args.device))
         if args.positive:
-            labels = args.label if len(model.attributes) > 1 and args.label else model.attributes
+            labels = args.label or list(model.attributes)
             if len(args.positive) != len(labels):
                 raise ValueError("give --positive once for each --label, or not at all")
-            shared["positive"] = dict(zip(labels, args.positive, strict=True))
+            attributes, given = (
+                audited(model, labels),
+                dict(zip(labels, args.positive, strict=True)),
+            )
+            columns = zip(attributes, label_columns(labels, attributes), strict=True)
+            shared["positive"] = {attribute: given[column] for attribute, column in columns}
         shared |= {"thumbnails": args.thumbnails, "progress": not args.quiet, "root": args.root}
         report = evaluate(model, args.data, label=args.label, **shared, **sampling_options(args))
     if args.out:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from fastflow.classes import listed, match_labels
-from fastflow.inputs.images import is_clutter, list_images, slices
+from fastflow.classes import listed, match_labels, spelling
+from fastflow.inputs.folders import read_folder
+from fastflow.inputs.images import slices
 from fastflow.inputs.tables import read_table
 
 Attributes = Mapping[str, Sequence[str]]
@@ -46,15 +47,9 @@ class LabelledFiles:
 def read_files(
     data: Any, columns: Sequence[str], file: str | None = None, root: Location | None = None
 ) -> LabelledFiles:
-    """The files and `columns` of a label table. In a folder, the subfolders are the one column."""
+    """The files and `columns` of a label table or a folder."""
     if isinstance(data, str | os.PathLike) and Path(data).is_dir():
-        if len(columns) > 1:
-            raise ValueError(f"the folder {data} gives one label: {listed(columns)} need a table")
-        folders = [p for p in sorted(Path(data).iterdir()) if p.is_dir() and not is_clutter(p.name)]
-        pairs = [(path, folder.name) for folder in folders for path in list_images(folder)]
-        if not pairs:
-            raise ValueError(f"{data} needs one subfolder of images per class")
-        return LabelledFiles([path for path, _ in pairs], {columns[0]: [name for _, name in pairs]})
+        return LabelledFiles(*read_folder(Path(data), columns))
     table = read_table(data, [*columns, *filter(None, [file])])
     files = LabelledFiles(table.paths(file, root), {name: table.column(name) for name in columns})
     if missing := [path for path in files.paths if not path.is_file()]:
@@ -70,7 +65,12 @@ def label_columns(label: str | Sequence[str] | None, attributes: Attributes) -> 
     names = [label] if isinstance(label, str) else list(attributes if label is None else label)
     if len(names) != len(attributes):
         raise ValueError(f"label= needs one column for each of {listed(list(attributes))}")
-    return list(attributes) if set(names) == set(attributes) else names
+    if set(names) == set(attributes):
+        return list(attributes)
+    # A column that is named after an attribute is that attribute's, wherever it stands.
+    own = [next((n for n in names if spelling(n) == spelling(key)), None) for key in attributes]
+    others = iter(name for name in names if name not in own)
+    return [name or next(others, names[i]) for i, name in enumerate(own)]
 
 
 def index_labels(labels: Any, attributes: Attributes) -> Tensor:

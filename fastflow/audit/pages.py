@@ -1,0 +1,69 @@
+"""What every report shares: its page, its figures as SVG, and its two files."""
+
+import base64
+import io
+import json
+import os
+import warnings
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from fastflow import __version__
+from fastflow.files import atomic, refuse_existing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FILES = ("report.json", "report.html")
+
+
+class Document(ABC):
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def to_html(self) -> str: ...
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write report.json and a self-contained report.html."""
+        check_destination(Path(folder), overwrite)
+        texts = json.dumps(self.to_dict(), indent=1, ensure_ascii=False), self.to_html()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        # Both are written before either is replaced, so a full disk leaves the old two.
+        with atomic(Path(folder, FILES[0])) as first, atomic(Path(folder, FILES[1])) as second:
+            for draft, text in zip((first, second), texts, strict=True):
+                draft.write_text(text, "utf-8")
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file, and a report is a folder")
+    for name in () if overwrite else FILES:
+        refuse_existing(folder / name, str(folder / name))
+
+
+def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """For JSON, which has null for NaN."""
+    return json.loads(frame.to_json(orient="records"))
+
+
+def render(package: str, template: str, **names: Any) -> str:
+    import jinja2
+
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(p, "") for p in (package, __package__)])
+    pages = jinja2.Environment(loader=loader, autoescape=True)
+    with warnings.catch_warnings(action="ignore"):  # of glyphs that only matplotlib's fonts lack
+        return pages.get_template(template).render(svg=_svg, version=__version__, **names)
+
+
+def _svg(figure: "Figure") -> str:
+    import matplotlib
+
+    # Text stays text, so the browser's fonts draw any script.
+    style: Any = {"svg.fonttype": "none", "svg.hashsalt": "fastflow", "font.size": 9}
+    with matplotlib.rc_context(style):
+        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,79 @@
+"""Labels that a folder gives: its subfolders' names, or UTKFace's file names."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastflow.classes import listed
+from fastflow.inputs.images import list_images
+
+UTK_NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d{8,}\b.*")  # age_gender_race_stamp
+UTK_FOLDER = re.compile(r"(crop_)?part\d|utk.*", re.IGNORECASE)  # as its archives unpack
+UTK_COLUMNS = ("age", "gender", "race")
+GENDERS = ("Male", "Female")
+RACES = ("White", "Black", "Asian", "Indian", "Others")
+
+
+def read_folder(folder: Path, columns: Sequence[str]) -> tuple[list[Path], dict[str, list[str]]]:
+    """The images, and each one's cell in each of `columns`."""
+    paths = list_images(folder)
+    depth = len(folder.parts)
+    classes = {path: path.parts[depth] for path in paths if len(path.parts) > depth + 1}
+    fields = {path: own for path in paths if (own := _utk_fields(path.name))}
+    named = 2 * len(fields) > len(paths)
+    sorted_by_hand = any(not UTK_FOLDER.fullmatch(name) for name in classes.values())
+
+    sources = {}
+    for name in columns:
+        if sorted_by_hand and name == columns[0]:
+            sources[name] = classes
+        elif named and name.lower() in UTK_COLUMNS:
+            sources[name] = _field(fields, name)
+        elif named:
+            raise ValueError(
+                f"the file names in {folder} give {listed(UTK_COLUMNS)}, and no {name!r}"
+            )
+        elif classes and name == columns[0]:
+            sources[name] = classes
+        elif classes:
+            raise ValueError(f"the folder {folder} gives one label: {listed(columns)} need a table")
+        else:
+            raise ValueError(
+                f"{folder} needs one subfolder of images per class, or file names like UTKFace's"
+            )
+    first = columns[0]
+    utk = named and first.lower() in UTK_COLUMNS
+    if utk and sources[first] is classes and not _follows(classes, _field(fields, first)):
+        raise ValueError(
+            f"{first!r} could come from the subfolders of {folder} or from its file names, and "
+            "they disagree: give one subfolder for the names, or another label for the subfolders"
+        )
+    kept = [path for path in paths if all(path in source for source in sources.values())]
+    if left := sorted(set(paths) - set(kept)):
+        in_name = any(source is not classes for source in sources.values())
+        why = "are not named age_gender_race_stamp" if in_name else "are in no class's subfolder"
+        shown = listed([path.relative_to(folder) for path in left])
+        warnings.warn(
+            f"{len(left)} images in {folder} {why}, and are left out: {shown}", stacklevel=2
+        )
+    return kept, {name: [source[path] for path in kept] for name, source in sources.items()}
+
+
+def _utk_fields(name: str) -> tuple[str, str, str] | None:
+    if not (match := UTK_NAME.fullmatch(name)):
+        return None
+    return str(int(match[1])), GENDERS[int(match[2])], RACES[int(match[3])]
+
+
+def _field(fields: dict[Path, tuple[str, str, str]], name: str) -> dict[Path, str]:
+    return {path: own[UTK_COLUMNS.index(name.lower())] for path, own in fields.items()}
+
+
+def _follows(classes: dict[Path, str], values: dict[Path, str]) -> bool:
+    """Whether subfolders sort images by these values, as age ranges do and train/val do not."""
+    counts = Counter((values[path], own) for path, own in classes.items() if path in values)
+    usual = {value: own for (value, own), _ in reversed(counts.most_common())}
+    agree = sum(counts[pair] for pair in usual.items())
+    return set(usual.values()) == set(classes.values()) and agree >= 0.9 * counts.total()
