@@ -45,6 +45,18 @@ def ks(count: np.ndarray, confidence: np.ndarray, right: np.ndarray) -> np.ndarr
     return np.abs(gaps).max(axis=-1) / count.sum(axis=-1)
 
 
+def ece(confidence: np.ndarray, correct: np.ndarray) -> float:
+    """From rows, not bins."""
+    return np.abs(np.bincount(width_bins(confidence), confidence - correct)).sum() / len(correct)
+
+
+def auroc(count: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The chance that a right row is surer than a wrong one. Sharing a bin counts half."""
+    wrong = count - right
+    above = (wrong * (right.cumsum(axis=-1) - right / 2)).sum(axis=-1)
+    return ratio(above, right.sum(axis=-1) * wrong.sum(axis=-1))
+
+
 def wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The 95% score interval of a proportion."""
     z2 = ratio(1.959964**2, count)

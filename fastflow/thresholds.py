@@ -57,3 +57,13 @@ def for_risk(scores: np.ndarray, wrong: np.ndarray, risk: float, delta: float) -
             f"lowest that one can promise is {bounds.min():.3g}. Allow more risk, or add images"
         )
     return float(candidates[bounds <= risk].min())
+
+
+def allowed(impostors: int, fpr: ArrayLike) -> np.ndarray:
+    """How many false matches a false-positive rate allows."""
+    return np.floor(np.multiply(fpr, impostors) + 1e-9).astype(int).clip(max=max(impostors - 1, 0))
+
+
+def for_false_positives(rising: np.ndarray, fpr: ArrayLike) -> np.ndarray:
+    """The lowest threshold that at most `fpr` of the impostors' sorted scores are above."""
+    return rising[-1 - allowed(len(rising), fpr)]

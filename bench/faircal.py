@@ -1,0 +1,182 @@
+"""FairCal's targets: `python -m bench.faircal speed | fairness | agreement | command | lfw FILES`.
+
+The peer is scikit-learn's KMeans with one betacal fit for each cluster, as published.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.cluster import KMeans
+from sklearn.preprocessing import normalize
+
+from bench.faces import faces
+from fastflow import faircal
+
+
+class Peer:
+    """Tuned: float32 embeddings, one k-means run, and cosines in pieces that stay in the cache."""
+
+    def __init__(self, clusters=100):
+        self.means = KMeans(clusters, n_init=1, random_state=0)
+
+    def fit(self, embeddings, pairs, same):
+        from betacal import BetaCalibration
+
+        unit = normalize(embeddings.astype(np.float32, copy=False))
+        self.means.fit(unit[np.flatnonzero(np.bincount(pairs.ravel()))])
+        scores, (first, second) = self.scores(unit, pairs)
+        self.maps, self.sizes = {}, np.zeros(self.means.n_clusters)
+        with warnings.catch_warnings(action="ignore"):
+            for k in range(self.means.n_clusters):
+                rows = np.flatnonzero((first == k) | (second == k))
+                self.sizes[k] = len(rows)
+                if 0 < same[rows].sum() < len(rows):
+                    self.maps[k] = BetaCalibration("abm").fit(scores[rows], same[rows])
+        return self
+
+    def scores(self, unit, pairs):
+        parts = (pairs[start : start + 128].T for start in range(0, len(pairs), 128))
+        cosines = np.concatenate([np.einsum("ij,ij->i", unit[a], unit[b]) for a, b in parts])
+        return (cosines.astype(float) + 1) / 2, self.means.predict(unit).astype(np.int16)[
+            pairs.T.copy()
+        ]
+
+    def predict_proba(self, embeddings, pairs):
+        """NaN for a pair with an image in a cluster that has one class."""
+        scores, sides = self.scores(normalize(embeddings.astype(np.float32, copy=False)), pairs)
+        found = np.full(sides.shape, np.nan)
+        for k, fitted in self.maps.items():
+            for side, out in zip(sides, found, strict=True):
+                if len(rows := np.flatnonzero(side == k)):
+                    out[rows] = fitted.predict(scores[rows])
+        return np.average(found, axis=0, weights=self.sizes[sides])
+
+
+def best(call, repeat):
+    return min(timeit.repeat(call, number=1, repeat=repeat))
+
+
+def speed():
+    embeddings, pairs, same, *_ = faces()
+    methods = {
+        "peer": Peer(),
+        "default": faircal.FairCal(),
+        "published": faircal.FairCal(strength=0),
+    }
+    cases = [(name, own, pairs, same) for name, own in methods.items()]
+    many = np.tile(pairs, (10, 1)), np.tile(same, 10)
+    cases.append(("default, ten times the pairs", faircal.FairCal(), *many))
+    times = {}
+    for name, own, listed, labels in cases:
+        fit = best(lambda: own.fit(embeddings, listed, labels), 2)  # noqa: B023
+        score = best(lambda: own.predict_proba(embeddings, listed), 3)  # noqa: B023
+        times[name] = fit, score
+        ratios = np.divide(times["peer"], times[name])
+        print(f"{name}: fit {fit:.2f} s ({ratios[0]:.1f}x), score {score:.3f} s ({ratios[1]:.1f}x)")
+    unit = normalize(embeddings)
+    parts = np.array_split(pairs, 10)
+    plain = best(lambda: [(unit[a] * unit[b]).sum(axis=1) for a, b in map(np.transpose, parts)], 1)
+    ratio = plain / times["default"][1]
+    print(f"the cosines alone, in plain NumPy: {plain:.2f} s ({ratio:.0f}x the default's scoring)")
+
+
+def agreement():
+    embeddings, pairs, same, *_ = faces()
+    ours = faircal.FairCal(strength=0).fit(embeddings, pairs, same)
+    peer = Peer().fit(embeddings, pairs, same)
+    for name in ("as it stops by default", "run to convergence"):
+        error = np.abs(
+            ours.predict_proba(embeddings, pairs)[:, 1] - peer.predict_proba(embeddings, pairs)
+        )
+        print(f"betacal {name}: {error.max():.1e} at worst, {error.mean():.1e} on average")
+        converge(peer, embeddings, pairs, same)
+
+
+def converge(peer, embeddings, pairs, same):
+    """betacal leaves L-BFGS at its default tolerance. Give its regressions a tight one."""
+    from functools import partial
+    from unittest import mock
+
+    from sklearn.linear_model import LogisticRegression
+
+    exact = partial(LogisticRegression, solver="newton-cholesky", tol=1e-10)
+    with mock.patch("betacal.beta_calibration.LogisticRegression", exact):
+        return peer.fit(embeddings, pairs, same)
+
+
+def compare(embeddings, pairs, same, groups, folds):
+    methods = {name: method() for name, method in faircal.METHODS.items()}
+    methods["published"] = faircal.FairCal(strength=0)
+    report = faircal.evaluate(embeddings, pairs, same, groups=groups, folds=folds, methods=methods)
+    columns = ["auroc", "tpr@0.1%", "tpr@1%", "ks_mean", "fpr@0.1%_std", "fpr@1%_std"]
+    print((100 * report.summary.set_index("method")[columns]).round(2).to_string())
+
+
+def fairness():
+    for name, data in (("BFW", faces()), ("RFW", faces(6000, 3, impostors=18_000, folds=10))):
+        print(f"generated, shaped like {name}: {len(data.pairs):,} pairs")
+        compare(*data)
+
+
+def lfw(embeddings, pairs):
+    found = faircal.read_embeddings(embeddings)
+    listed = faircal.read_pairs(pairs, found.names)
+    compare(found.vectors, listed.pairs, listed.same, listed.groups, listed.folds)
+
+
+def measure(*arguments):
+    """Seconds and peak gigabytes of one command."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "fastflow", *map(str, arguments)]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+
+
+def write_bfw(folder, times):
+    """Embeddings, and a table with BFW's 17 columns, whose rows come `times` over."""
+    embeddings, pairs, same, groups, folds = faces()
+    person = np.arange(len(embeddings)) // 25
+    kinds = np.array(["asian_females", "black_males", "indian_females", "white_males"])[groups]
+    names = np.array([f"{kinds[i]}/n{n:06}/{i % 25:04}_01.jpg" for i, n in enumerate(person)])
+    np.savez(Path(folder, "faces.npz"), embeddings=embeddings, files=names)
+
+    def both(name, values):
+        return {f"{name}{side + 1}": values[pairs[:, side]] for side in (0, 1)}
+
+    table = {"fold": folds, **both("p", names), "label": same.astype(int)}
+    table |= both("id", person) | both("att", kinds)
+    table |= dict.fromkeys(("vgg16", "resnet50", "senet50"), "0.820038583")
+    table |= both("a", kinds.astype("U2")) | both("g", groups % 2) | both("e", kinds.astype("U1"))
+    header, rows = pd.DataFrame(table).to_csv(index=False).split("\n", 1)
+    with Path(folder, "pairs.csv").open("w") as file:
+        file.writelines([header, "\n", *[rows] * times])
+
+
+def command(times="1"):
+    with tempfile.TemporaryDirectory() as name:
+        # In a process of its own, as a child's peak memory starts from its parent's.
+        script = f"from bench.faircal import write_bfw; write_bfw({name!r}, {int(times)})"
+        subprocess.run([sys.executable, "-c", script], check=True)
+        data, saved = [Path(name, "faces.npz"), Path(name, "pairs.csv")], Path(name, "calibrator")
+        print("fit:", measure("faircal", "fit", *data, "--out", saved), flush=True)
+        print("score:", measure("faircal", "score", saved, *data, "--out", Path(name, "s.csv")))
+        print("evaluate:", measure("faircal", "evaluate", *data, "--out", Path(name, "report")))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, fairness, agreement, command, lfw)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("inputs", nargs="*", help="lfw: embeddings and pairs; command: a multiple")
+    args = parser.parse_args()
+    parts[args.part](*args.inputs)

@@ -1,0 +1,136 @@
+"""`evaluate`: methods side by side, each on pairs that it was not fitted to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from fastflow.audit.groups import EVERYONE
+from fastflow.classes import listed
+from fastflow.faircal.base import Calibrator
+from fastflow.faircal.groups import code_groups, side_groups
+from fastflow.faircal.measures import MIXED
+from fastflow.faircal.methods import METHODS
+from fastflow.faircal.pairing import deal, linked
+from fastflow.faircal.report import VerificationReport
+from fastflow.faircal.vectors import BadVector, as_matrix, as_pairs, as_same
+
+FOLDS = 5  # where none are given
+MAX_FOLDS = 100
+
+
+def evaluate(
+    embeddings: Any,
+    pairs: Any,
+    same: Any,
+    *,
+    groups: Any = None,
+    folds: Any = None,
+    methods: Sequence[str] | Mapping[str, Calibrator] | None = None,
+    refit: bool = True,
+    seed: int = 0,
+) -> VerificationReport:
+    """Cross-validate calibrators, and measure accuracy, calibration and error rates by group.
+
+    Args:
+        groups: One for each image, one for each pair, or [pairs, 2].
+        folds: Each pair's fold. By default identities are dealt into five, and the pairs that
+            join two folds are left out.
+        methods: Calibrators by name, or names from `METHODS`: by default all. Oracle and GST
+            are left out where there are no groups.
+        refit: False takes fitted calibrators as they are, and scores every pair.
+    """
+    matrix = as_matrix(embeddings)
+    pairs = as_pairs(pairs, len(matrix))
+    same = as_same(same, len(pairs))
+    if same.all() or not same.any():
+        raise ValueError("evaluating needs both matches and impostors among the pairs")
+    sides, names = np.zeros(pairs.T.shape, np.int32), [EVERYONE]
+    if groups is not None:
+        sides, names = side_groups(groups, pairs, len(matrix))
+    chosen, notes = _methods(methods), []
+    fold, fold_names = np.zeros(len(pairs), int), [EVERYONE]
+    if refit and folds is None:
+        first, second = deal(linked(pairs, same, len(matrix)), FOLDS, seed).take(pairs.T)
+        kept = first == second
+        if not kept.all():
+            notes.append(
+                f"No folds were given, so identities were dealt into {FOLDS}. That leaves out the "
+                f"{(~kept).sum():,} impostor pairs that join two folds."
+            )
+        pairs, same, sides, folds = pairs[kept], same[kept], sides[:, kept], first[kept] + 1
+    if refit:
+        fold, fold_names = _folds(folds, len(pairs))
+        notes += _shared_images(pairs, fold, len(matrix))
+
+    def held_out(name: str, method: Calibrator) -> np.ndarray:
+        def part(rows: np.ndarray) -> Any:
+            needed = method.needs_groups and groups is not None
+            return np.array(names, object)[sides.compress(rows, axis=1).T] if needed else None
+
+        found = np.empty(len(pairs))
+        for index, title in enumerate(fold_names):
+            test, own = fold == index, method
+            try:
+                if refit:
+                    rest = pairs.compress(~test, axis=0), same[~test], part(~test)
+                    own = clone(method).fit(matrix, *rest)
+                found[test] = own.predict_proba(matrix, pairs.compress(test, axis=0), part(test))[
+                    :, 1
+                ]
+            except BadVector:
+                raise
+            except ValueError as error:
+                raise ValueError(f"{name}, on fold {title}: {error}" if refit else error) from error
+        return found
+
+    scores = {}
+    for name, method in chosen.items():
+        optional = refit and method.needs_groups and len(chosen) > 1
+        if optional and len(names) == 1:
+            continue
+        if optional and (lone := _in_one_fold(sides, fold, names)):
+            notes.append(f"{name} is left out, as only one fold has the group {listed(lone, 3)}.")
+        else:
+            scores[name] = held_out(name, method)
+    if not scores:
+        raise ValueError(f"{listed(list(chosen))} need groups, each in at least two folds")
+    group = np.where(sides[0] == sides[1], sides[0], len(names))
+    return VerificationReport(scores, same, group, [*names, MIXED], fold, fold_names, notes)
+
+
+def _methods(methods: Sequence[str] | Mapping[str, Calibrator] | None) -> Mapping[str, Calibrator]:
+    if methods is None:
+        methods = list(METHODS)
+    if isinstance(methods, Mapping) and methods:
+        return methods
+    names = [methods] if isinstance(methods, str) else methods
+    if not isinstance(names, Sequence) or not names or any(name not in METHODS for name in names):
+        raise ValueError(
+            f"methods must be a dict of calibrators, or names from {listed(list(METHODS))}"
+        )
+    return {name: METHODS[name]() for name in names}
+
+
+def _folds(folds: Any, pairs: int) -> tuple[np.ndarray, list[str]]:
+    fold, names = code_groups(folds, "folds", MAX_FOLDS)
+    if fold.shape != (pairs,):
+        raise ValueError(f"folds has shape {list(fold.shape)}: give one for each of {pairs} pairs")
+    if len(names) < 2:
+        raise ValueError("cross-validation needs at least two folds, and all the pairs are in one")
+    return fold, names
+
+
+def _shared_images(pairs: np.ndarray, fold: np.ndarray, images: int) -> list[str]:
+    present = np.zeros((fold.max() + 1, images), bool)
+    present[fold, pairs.T] = True
+    if shared := (present.sum(axis=0) > 1).sum():
+        return [f"{shared:,} images are in more than one fold, which may flatter the clusters."]
+    return []
+
+
+def _in_one_fold(sides: np.ndarray, fold: np.ndarray, names: list[str]) -> list[str]:
+    present = np.zeros((fold.max() + 1, len(names)), bool)
+    present[fold, sides] = True
+    return [name for name, count in zip(names, present.sum(axis=0), strict=True) if count == 1]

@@ -1,0 +1,103 @@
+"""From calibration pairs to maps, and to the impostors' probabilities that set thresholds."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fastflow.faircal.beta import Beta
+from fastflow.faircal.maps import Maps, shifted
+from fastflow.faircal.steps import Steps
+from fastflow.faircal.tally import FINE, FOLDS, Grid, Sample
+from fastflow.thresholds import for_false_positives
+
+CALIBRATIONS = ("beta", "isotonic", "binning")
+JUDGED_PAIRS = 60_000  # the most that a strength is judged on
+DOUBT = 2  # standard errors that are taken off a gain, so that weak evidence moves the maps little
+# The weakest pull wins that keeps this share of the best one's gain over the global map. A pull
+# leaves the same bias in all of a group's clusters, whereas their noise averages out.
+KEPT_GAIN = 0.7
+PATIENCE = 2  # strengths in a row that may fail to do so
+
+
+class Fitted(NamedTuple):
+    maps: Maps
+    impostors: np.ndarray  # their probabilities, from maps that were fitted without them
+    strengths: tuple[float, ...] = ()
+
+
+def fit_maps(
+    sample: Sample, calibration: str, bins: int, strength: float | None, seed: int
+) -> Fitted:
+    """A map for each cluster. With no `strength`, cross-validation over identities picks it."""
+    grid, smooth = Grid(sample), calibration == "beta"
+    parts = FINE if smooth else 1
+    knots, counts = grid.finer(parts), grid.by_cluster(parts)
+    learner = (
+        Beta(knots, counts[-1]) if smooth else Steps(bins if calibration == "binning" else None)
+    )
+
+    def as_maps(values: np.ndarray) -> Maps:
+        rows = values.reshape(-1, values.shape[-1])
+        sizes = np.resize(sample.sizes, len(rows))
+        return Maps(
+            torch.tensor(rows), torch.tensor(sizes), None if smooth else torch.tensor(knots)
+        )
+
+    impostors = np.flatnonzero(~sample.same)
+    if sample.clusters == 1:  # one rising map keeps the order of the scores, so it flatters none
+        maps = as_maps(learner.fit(knots, counts[-1:], (0.0,) * len(learner.ladders)))
+        return Fitted(maps, maps.listed(*sample.held_out(impostors)).numpy())
+
+    training = grid.by_fold()
+    best = tuple(ladder[0] if strength is None else strength for ladder in learner.ladders)
+    values = learner.fit(grid.knots, training, best, tolerance=0.01)
+    if strength is None:
+        rows, pairs = np.arange(len(sample.same)), len(sample.same)
+        if pairs > JUDGED_PAIRS:
+            rows = np.sort(np.random.default_rng(seed).choice(pairs, JUDGED_PAIRS, replace=False))
+        judged, same = sample.held_out(rows), sample.same[rows]
+        plain, highest = learner.losses(as_maps(values).listed(*judged).numpy(), same), 0.0
+        for axis, ladder in enumerate(learner.ladders):
+            tried, failures = values, 0
+            for rung in ladder[1:]:
+                strengths = (*best[:axis], rung, *best[axis + 1 :])
+                tried = learner.fit(grid.knots, training, strengths, tried, tolerance=0.1)
+                gains = plain - learner.losses(as_maps(tried).listed(*judged).numpy(), same)
+                gain = gains.mean() - DOUBT * gains.std() / len(gains) ** 0.5
+                highest = max(highest, gain)
+                if gain > KEPT_GAIN * highest:
+                    best, values, failures = strengths, tried, 0
+                elif (failures := failures + 1) == PATIENCE:
+                    break
+    final = learner.fit(knots, counts[:-1], best, values.mean(axis=0) if any(best) else None)
+    return Fitted(as_maps(final), as_maps(values).listed(*sample.held_out(impostors)).numpy(), best)
+
+
+def fit_offsets(sample: Sample, fpr: float, calibration: str, bins: int) -> Fitted:
+    """Each cluster's threshold for `fpr` less the global one, and one map of the shifted scores."""
+    impostors = np.flatnonzero(~sample.same)
+    scores, sides = sample.cosines[impostors].astype(float), sample.sides[:, impostors]
+    overall = for_false_positives(np.sort(scores), fpr)
+    apart = np.flatnonzero(sides[0] != sides[1])
+    members = np.concatenate([np.arange(len(scores)), apart])
+    cluster = np.concatenate([sides[0], sides[1, apart]])
+    sets = np.split(members[cluster.argsort()], np.bincount(cluster).cumsum()[:-1])
+    offsets = np.zeros((FOLDS + 1, sample.clusters))  # the last row leaves no fold out
+    for k, rows in enumerate(sets):
+        rows = rows[scores[rows].argsort()]
+        folds = sample.folds[:, impostors[rows]]
+        for fold in range(FOLDS + 1):
+            if len(kept := rows[(folds != fold).all(axis=0)]):
+                offsets[fold, k] = for_false_positives(scores[kept], fpr) - overall
+    final = torch.tensor(offsets[-1])
+    left, right = torch.from_numpy(sample.sides)
+    moved = shifted(torch.from_numpy(sample.cosines), left, right, final).numpy()
+    together = replace(sample, cosines=moved, sides=np.zeros_like(sample.sides), clusters=1)
+    maps = fit_maps(together, calibration, bins, 0, 0).maps
+    cosines, first, second = sample.held_out(impostors)
+    others = torch.tensor(offsets[:-1].ravel())
+    unseen = shifted(cosines, first, second, others) * (1 + others.abs().max())
+    probabilities = maps.listed(unseen / (1 + final.abs().max()), first, second).numpy()
+    return Fitted(replace(maps, sizes=torch.tensor(sample.sizes), offsets=final), probabilities)

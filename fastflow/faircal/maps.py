@@ -1,0 +1,76 @@
+"""What a fitted calibrator computes: from a cosine and two clusters to a probability."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+EDGE = 1e-7  # how near p comes to 0 and 1: about the rounding of a float32 cosine
+CHUNK = 1 << 16  # pairs at once, so that the intermediate values stay in a CPU's cache
+
+
+def logs(cosines: Tensor) -> tuple[Tensor, Tensor]:
+    """ln p and ln(1 − p), for p = (cosine + 1)/2."""
+    p = cosines.to(torch.float64, copy=True).add_(1).mul_(0.5).clamp_(EDGE, 1 - EDGE)
+    return p.log(), p.neg_().add_(1).log_()
+
+
+def pick(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.reshape(-1)).view(index.shape)
+
+
+@dataclass(frozen=True)
+class Maps:
+    """One map for each cluster, or one for all of them after an offset for each. All float64."""
+
+    values: Tensor  # [maps, 3]: beta's a, b and c. With knots, [maps, knots] probabilities.
+    sizes: Tensor  # [clusters]
+    knots: Tensor | None = None  # values of ln p − ln(1 − p)
+    offsets: Tensor | None = None  # [clusters]
+
+    def to(self, device: torch.device) -> "Maps":
+        return Maps(**{name: t.to(device) for name, t in vars(self).items() if t is not None})
+
+    def __call__(self, cosines: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """`first` and `second` are the images' clusters, and broadcast against `cosines`."""
+        if self.offsets is not None:
+            cosines = shifted(cosines, first, second, self.offsets)
+        inputs = self._inputs(cosines)
+        if len(self.values) == 1:
+            return self._apply(*inputs, first.new_zeros(1))
+        sizes = self.sizes + 1e-9  # two empty clusters count alike
+        own, other = pick(sizes, first), pick(sizes, second)
+        total = self._apply(*inputs, first).mul_(own) + self._apply(*inputs, second).mul_(other)
+        return total.div_(own + other)
+
+    def listed(self, cosines: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """The same for a list of any length, in bounded memory."""
+        step, maps = CHUNK if cosines.is_cpu else 64 * CHUNK, self.to(cosines.device)
+        found = cosines.new_empty(len(cosines), dtype=torch.float64)
+        for out, *part in zip(
+            *(t.split(step) for t in (found, cosines, first, second)), strict=True
+        ):
+            out.copy_(maps(*part))
+        return found
+
+    def _inputs(self, cosines: Tensor) -> tuple[Tensor, Tensor]:
+        """The two logarithms. With knots, the knot below and the share of the way to the next."""
+        log_p, log_q = logs(cosines)
+        if (knots := self.knots) is None:
+            return log_p, log_q
+        odds = log_p.sub_(log_q).clamp_(knots[0], knots[-1])
+        below = torch.searchsorted(knots[1:-1], odds, right=True)
+        return below, (odds - pick(knots, below)) / pick(knots.diff(), below)
+
+    def _apply(self, x: Tensor, y: Tensor, cluster: Tensor) -> Tensor:
+        if self.knots is None:
+            a, b, c = (pick(column, cluster) for column in self.values.T.contiguous())
+            return torch.addcmul(c, a, x).addcmul_(b, y, value=-1).sigmoid_()
+        cells, table = x + cluster * len(self.knots), self.values.reshape(-1)
+        return pick(table, cells).lerp_(pick(table, cells + 1), y)
+
+
+def shifted(cosines: Tensor, first: Tensor, second: Tensor, offsets: Tensor) -> Tensor:
+    """Less the mean of two offsets, and scaled so that it stays between −1 and 1."""
+    mean = (pick(offsets, first) + pick(offsets, second)) / 2
+    return (cosines - mean) / (1 + offsets.abs().max())

@@ -1,0 +1,208 @@
+"""FairCal, and the methods that it is compared with."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.checks import positive_integer
+from fastflow.classes import listed
+from fastflow.faircal.base import MAX_CLUSTERS, Calibrator
+from fastflow.faircal.fitting import Fitted, fit_maps, fit_offsets
+from fastflow.faircal.groups import code_groups, match_groups, side_groups
+from fastflow.faircal.tally import Sample
+from fastflow.faircal.vectors import Vectors, find_centres
+
+OFFSET_FPR = 0.001  # where FSN and GST set their offsets, unless they are given an fpr
+
+
+class _Clustered(Calibrator):
+    """Clusters by k-means."""
+
+    clusters: int
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if positive_integer("clusters", self.clusters) > MAX_CLUSTERS:
+            raise ValueError(f"clusters must be at most {MAX_CLUSTERS}, not {self.clusters}")
+
+    def _find_clusters(
+        self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int
+    ) -> int:
+        self.cluster_centers_ = find_centres(vectors, self.clusters, seed, self._published)
+        return len(self.cluster_centers_)
+
+    def _clusters(self, vectors: Vectors, known: np.ndarray | None = None) -> Tensor:
+        return vectors.nearest(self.cluster_centers_)
+
+
+class _Grouped(Calibrator):
+    """Known groups for clusters."""
+
+    needs_groups = True
+
+    def _find_clusters(
+        self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int
+    ) -> int:
+        self.groups_ = side_groups(self._given(groups), pairs, images)[1]
+        return len(self.groups_)
+
+    def _given(self, groups: Any) -> Any:
+        if groups is None:
+            raise ValueError(f"{type(self).__name__} needs groups, to fit and to score")
+        return groups
+
+    def _own(self, codes: np.ndarray, names: list[str]) -> np.ndarray:
+        own = match_groups(names, self.groups_)
+        if unknown := [name for name, index in zip(names, own, strict=True) if index < 0]:
+            raise ValueError(
+                f"the calibrator has no group {listed(unknown)}: it knows {listed(self.groups_)}"
+            )
+        return own[codes]
+
+    def _known(self, groups: Any, images: int) -> np.ndarray:
+        codes, names = code_groups(self._given(groups))
+        if codes.shape != (images,):
+            raise ValueError(f"groups has shape {list(codes.shape)}, and there are {images} images")
+        return self._own(codes, names)
+
+    def _clusters(self, vectors: Vectors, known: np.ndarray | None = None) -> Tensor:
+        return torch.tensor(known, device=vectors.values.device)
+
+    def _sides(
+        self, vectors: Vectors, pairs: np.ndarray, groups: Any, given: np.ndarray, images: int
+    ) -> Tensor:
+        return self._clusters(vectors, self._own(*side_groups(self._given(groups), given, images)))
+
+
+class _Calibrated(Calibrator):
+    """A map for each cluster."""
+
+    strength: float | str
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        strength = self.strength
+        if strength != "auto" and not (
+            isinstance(strength, Real) and 0 <= float(strength) < math.inf
+        ):
+            raise ValueError(f'strength must be "auto" or a number from 0 up, not {strength!r}')
+
+    @property
+    def _published(self) -> bool:
+        return self.strength == 0
+
+    def _fit(self, sample: Sample, seed: int) -> Fitted:
+        strength = None if self.strength == "auto" else float(self.strength)
+        return fit_maps(sample, self.calibration, self.bins, strength, seed)
+
+
+class _Shifted(Calibrator):
+    """An offset for each cluster, and then one map."""
+
+    def _fit(self, sample: Sample, seed: int) -> Fitted:
+        return fit_offsets(sample, self.fpr or OFFSET_FPR, self.calibration, self.bins)
+
+
+class FairCal(_Clustered, _Calibrated):
+    """Match probabilities that mean the same for every group, with no group labels.
+
+    Args:
+        clusters: For k-means. With fewer images than this, each is a cluster.
+        calibration: "beta", "isotonic", or "binning" into `bins` bins of equal counts.
+        strength: How hard a cluster's map is pulled towards the global one. "auto" picks it by
+            cross-validation over identities, and 0 is the method as published.
+        fpr: The false-positive rate that `predict` aims at. With None, it cuts at 0.5.
+        device: Where to score: by default, where the embeddings are.
+    """
+
+    def __init__(
+        self,
+        clusters: int = 100,
+        *,
+        calibration: str = "beta",
+        strength: float | str = "auto",
+        bins: int = 15,
+        fpr: float | None = None,
+        random_state: Any = 0,
+        device: Any = None,
+    ) -> None:
+        self.clusters, self.calibration, self.strength = clusters, calibration, strength
+        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
+
+
+class Oracle(_Grouped, _Calibrated):
+    """FairCal with known groups for clusters."""
+
+    def __init__(
+        self,
+        *,
+        calibration: str = "beta",
+        strength: float | str = "auto",
+        bins: int = 15,
+        fpr: float | None = None,
+        random_state: Any = 0,
+        device: Any = None,
+    ) -> None:
+        self.calibration, self.strength = calibration, strength
+        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
+
+
+class Baseline(Calibrator):
+    """One map for everyone."""
+
+    random_state = 0
+
+    def __init__(
+        self,
+        *,
+        calibration: str = "beta",
+        bins: int = 15,
+        fpr: float | None = None,
+        device: Any = None,
+    ) -> None:
+        self.calibration, self.bins, self.fpr, self.device = calibration, bins, fpr, device
+
+    def _fit(self, sample: Sample, seed: int) -> Fitted:
+        return fit_maps(sample, self.calibration, self.bins, 0, seed)
+
+
+class FSN(_Clustered, _Shifted):
+    """Fair score normalisation: moves each cluster's threshold for `fpr` onto the global one."""
+
+    def __init__(
+        self,
+        clusters: int = 100,
+        *,
+        fpr: float | None = None,
+        calibration: str = "beta",
+        bins: int = 15,
+        random_state: Any = 0,
+        device: Any = None,
+    ) -> None:
+        self.clusters, self.calibration = clusters, calibration
+        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
+
+
+class GST(_Grouped, _Shifted):
+    """Group-specific thresholds: FSN with known groups for clusters."""
+
+    def __init__(
+        self,
+        *,
+        fpr: float | None = None,
+        calibration: str = "beta",
+        bins: int = 15,
+        random_state: Any = 0,
+        device: Any = None,
+    ) -> None:
+        self.calibration = calibration
+        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
+
+
+METHODS: dict[str, type[Calibrator]] = {
+    method.__name__.lower(): method for method in (Baseline, FairCal, FSN, Oracle, GST)
+}

@@ -1,0 +1,154 @@
+"""What `evaluate` returns: tables, findings, the figure and the page."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from fastflow import __version__
+from fastflow.audit.pages import Document, records, render
+from fastflow.classes import listed
+from fastflow.faircal.measures import BY_GROUP, MIXED, RATES, measure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TABLES = ("summary", "groups", "folds", "curves")
+NAMED_LINES = 10
+TITLES = {"auroc": "AUROC", "ks": "KS", "ece": "ECE", "brier": "Brier"}
+TITLES |= {
+    f"{kind}@{at}": f"{kind.upper()} at {at}" for at in RATES for kind in ("tpr", "fpr", "fnr")
+}
+METHOD_TITLES = {
+    "baseline": "Baseline",
+    "faircal": "FairCal",
+    "fsn": "FSN",
+    "oracle": "Oracle",
+    "gst": "GST",
+}
+
+
+def percent(value: float) -> str:
+    return "undefined" if np.isnan(value) else f"{100 * value:.2f}"
+
+
+def title(method: str) -> str:
+    return METHOD_TITLES.get(method, method)
+
+
+class VerificationReport(Document):
+    """DataFrames whose first column is `method`. What is undefined is NaN.
+
+    Attributes:
+        summary: A row for each method, from the held-out probabilities of all folds together.
+        groups: A row for each method and group.
+        folds: The summary of each fold alone.
+        curves: Each group's false-positive rate against the global one.
+    """
+
+    def __init__(
+        self,
+        scores: Mapping[str, np.ndarray],
+        same: np.ndarray,
+        group: np.ndarray,
+        group_names: Sequence[str],
+        fold: np.ndarray,
+        fold_names: Sequence[str],
+        notes: Sequence[str],
+    ) -> None:
+        rows: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
+        for method, own in scores.items():
+            summary, groups, curves = measure(own, same, group, group_names)
+            folds = [
+                {"fold": name} | measure(own[kept], same[kept], group[kept], group_names)[0]
+                for name, kept in ((name, fold == i) for i, name in enumerate(fold_names))
+            ]
+            for name, found in zip(TABLES, ([summary], groups, folds, curves), strict=True):
+                rows[name] += [{"method": method} | row for row in found]
+        self.summary, self.groups, self.folds, self.curves = map(pd.DataFrame, rows.values())
+        self.curves = self.curves.drop_duplicates(ignore_index=True)
+        self.notes, self.fold_count = list(notes), len(fold_names)
+        self.grouped = len(set(self.groups["group"]) - {MIXED}) > 1
+        if (impostors := int((~same).sum())) < 10_000:
+            self.notes.append(
+                f"With {impostors:,} impostor pairs, a rate of 0.1% is {impostors // 1000} false "
+                "matches, so the figures at that rate are rough."
+            )
+
+    def findings(self) -> list[str]:
+        first = self.summary.iloc[0]
+        how = f", by cross-validation over {self.fold_count} folds" if self.fold_count > 1 else ""
+        lines = [f"{first['matches']:,} matches and {first['impostors']:,} impostor pairs{how}."]
+        shown = self.summary[self.summary["method"].isin(["baseline", "faircal"])]
+        for _, row in (shown if len(shown) else self.summary[:2]).iterrows():
+            line = (
+                f"{title(row['method'])} finds {percent(row['tpr@1%'])}% of the matches at a "
+                f"global false-positive rate of {percent(row['fpr@1%'])}%."
+            )
+            own = self.groups[self.groups["method"] == row["method"]]
+            own = own[own["group"] != MIXED].dropna(subset="fpr@1%").sort_values("fpr@1%")
+            if len(own) > 1:
+                low, high = (
+                    f"{percent(r['fpr@1%'])}% ({r['group']})" for r in (own.iloc[0], own.iloc[-1])
+                )
+                line += (
+                    f" The groups' rates run from {low} to {high}, and their mean calibration "
+                    f"error (KS) is {percent(row['ks_mean'])}%."
+                )
+            lines.append(line)
+        if not self.grouped:
+            lines.append("There are no groups to compare, so this says nothing of fairness.")
+        return lines
+
+    def headline(self) -> pd.DataFrame:
+        """The main figures as text, with a column for each method."""
+        names = {name: TITLES[name] for name in ("auroc", *(f"tpr@{at}" for at in RATES))}
+        for name in BY_GROUP[:3]:
+            names |= (
+                {f"{name}_mean": f"{TITLES[name]}, mean of groups"}
+                if self.grouped
+                else {name: TITLES[name]}
+            )
+        if self.grouped:
+            names |= {f"{name}_std": f"{TITLES[name]}, STD" for name in BY_GROUP[3:]}
+        table = self.summary.set_index("method")[list(names)].map(percent).T
+        return table.rename(index=names, columns=title).rename_axis(columns=None)
+
+    def plot(self, method: str = "faircal") -> "Figure":
+        """Each group's false-positive rate against the global one, on the scale of all methods."""
+        import matplotlib
+
+        from fastflow.audit import plots
+
+        if method not in (methods := list(self.summary["method"])):
+            raise ValueError(f"the report has no method {method!r}: it has {listed(methods)}")
+        curves = self.curves[self.curves["group"] != MIXED].dropna()
+        order = curves[curves["method"] == methods[0]].groupby("group")["fpr"].mean()
+        names = list(order.sort_values(ascending=False).index)
+        with matplotlib.rc_context(plots.FONT):
+            figure, axes = plots.blank()
+            axes.axline((0, 0), slope=1, color="#555", linewidth=0.6)
+            lines = []
+            for i, name in enumerate(names):
+                own = curves[(curves["method"] == method) & (curves["group"] == name)]
+                named = {"color": f"C{i}", "linestyle": ["-", "--", "-.", ":"][i % 4], "zorder": 3}
+                look: Any = named if i < NAMED_LINES else {"color": "#b5b5b5", "linewidth": 0.8}
+                lines += axes.plot(own["global_fpr"], own["fpr"], **look)
+            plots.legend(axes, lines, names[:NAMED_LINES], loc="upper left")
+            axes.set(xlabel="global false-positive rate", ylabel="the group's false-positive rate")
+            axes.set(xlim=(0, 0.1), ylim=(0, 1.05 * max([0.1, *curves["fpr"]])))
+            axes.set_title(title(method), parse_math=False)
+        return figure
+
+    def to_dict(self) -> dict[str, Any]:
+        """What report.json holds."""
+        words = {"fastflow": __version__, "findings": self.findings(), "notes": self.notes}
+        return words | {name: records(getattr(self, name)) for name in TABLES}
+
+    def to_html(self) -> str:
+        names = {"percent": percent, "title": title, "titles": TITLES, "by_group": BY_GROUP}
+        return render(__package__, "report.html", report=self, **names)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.findings(), *self.notes, "", self.headline().to_string()])

@@ -1,0 +1,168 @@
+"""Embeddings and pairs: checking them, and their cosines and clusters."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_PAIRS = 100_000_000
+MAX_VALUES = 2_000_000_000  # of the embeddings in use: 8 GB
+BLOCK = 1 << 20  # values that are worked on at once
+SEED_IMAGES = 10  # for each cluster, in the sample that k-means++ picks the first centres from
+LLOYD_STEPS = 8
+
+
+class BadVector(ValueError):
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return f"row {self.row} of the embeddings {self.problem}"
+
+
+def as_array(values: Any) -> np.ndarray:
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+
+
+def as_matrix(embeddings: Any, width: int | None = None) -> Tensor | np.ndarray:
+    matrix = embeddings.detach() if isinstance(embeddings, Tensor) else np.asarray(embeddings)
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise ValueError(f"the embeddings have shape {list(matrix.shape)}, not [images, width]")
+    if matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind not in "fiu":
+        raise ValueError(f"the embeddings must be real numbers, not {matrix.dtype}")
+    if width not in (None, matrix.shape[1]):
+        raise ValueError(
+            f"the embeddings have width {matrix.shape[1]}, and the calibrator was fitted to "
+            f"width {width}: they come from another face model"
+        )
+    return matrix
+
+
+def as_pairs(pairs: Any, images: int) -> np.ndarray:
+    rows = as_array(pairs)
+    if rows.ndim != 2 or rows.shape[1] != 2 or (rows.size and rows.dtype.kind not in "iu"):
+        raise ValueError(
+            f"pairs must be integers of shape [pairs, 2], not {rows.dtype} of {list(rows.shape)}"
+        )
+    if len(rows) > MAX_PAIRS:
+        raise ValueError(f"there are {len(rows):,} pairs, and one call takes {MAX_PAIRS:,}")
+    if rows.size and (rows.min() < 0 or rows.max() >= images):
+        pair = int(((rows < 0) | (rows >= images)).any(axis=1).argmax())
+        raise ValueError(
+            f"pair {pair} is {rows[pair].tolist()}, and the embeddings have rows 0 to {images - 1}"
+        )
+    return rows.astype(np.int64, copy=False)
+
+
+def as_same(same: Any, pairs: int) -> np.ndarray:
+    flags = as_array(same)
+    if flags.shape != (pairs,):
+        raise ValueError(f"same has shape {list(flags.shape)}, and there are {pairs} pairs")
+    true = flags == 1
+    if not (true | (flags == 0)).all():
+        wrong = flags[~true & (flags != 0)].tolist()[0]
+        raise ValueError(f"same must hold 1 or True for a match and 0 or False, not {wrong!r}")
+    return true
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Rows of embeddings with their lengths, which saves a normalised copy."""
+
+    values: Tensor  # float32
+    lengths: Tensor
+
+    @classmethod
+    def take(cls, matrix: Tensor | np.ndarray, rows: np.ndarray, device: Any) -> "Vectors":
+        """`rows` rise. The others may hold anything, such as NaN where no face was found."""
+        if len(rows) * matrix.shape[1] > MAX_VALUES:
+            raise ValueError(
+                f"{len(rows):,} embeddings of width {matrix.shape[1]} are more than the "
+                f"{MAX_VALUES:,} values that one call takes"
+            )
+        part = matrix if len(rows) == len(matrix) else matrix[rows]
+        if isinstance(part, np.ndarray):
+            with np.errstate(over="ignore"):
+                part = torch.from_numpy(np.require(part, np.float32, ["C", "W"]))
+        values = part.to(device or part.device, torch.float32).contiguous()
+        lengths = torch.linalg.vector_norm(values, dim=1)
+        # Past these, products of two lengths leave float32.
+        if (bad := ~((lengths > 1e-15) & (lengths < 1e15))).any():
+            first = int(bad.nonzero()[0])
+            problem = "is too long or too short for float32" if values[first].any() else "is zero"
+            finite = values[first].isfinite().all()
+            raise BadVector(int(rows[first]), problem if finite else "holds NaN or infinity")
+        return cls(values, lengths)
+
+    def unit(self) -> Tensor:
+        return self.values / self.lengths[:, None]
+
+    def nearest(self, centres: np.ndarray) -> Tensor:
+        points = torch.tensor(centres, device=self.values.device)
+        half, step = points.square().sum(dim=1) / 2, BLOCK // len(points)
+        with torch.autocast(points.device.type, enabled=False):
+            parts = zip(self.values.split(step), self.lengths.split(step), strict=True)
+            return torch.cat([(x @ points.T).addr_(n, half, alpha=-1).argmax(1) for x, n in parts])
+
+    def cosines(self, pairs: np.ndarray) -> Tensor:
+        dots = self._sampled if self.values.is_cpu else self._gathered
+        found = torch.empty(len(pairs), dtype=torch.float32, device=self.values.device)
+        for start in range(0, len(pairs), BLOCK):
+            left, right = torch.from_numpy(pairs[start : start + BLOCK].T.copy()).to(found.device)
+            scale = self.lengths.index_select(0, left).mul_(self.lengths.index_select(0, right))
+            torch.div(dots(left, right), scale, out=found[start : start + BLOCK])
+        return found
+
+    def _gathered(self, left: Tensor, right: Tensor) -> Tensor:
+        step = max(1, 16 * BLOCK // self.values.shape[1])
+        parts = zip(left.split(step), right.split(step), strict=True)
+        return torch.cat([self.values[a].mul_(self.values[b]).sum(dim=1) for a, b in parts])
+
+    def _sampled(self, left: Tensor, right: Tensor) -> Tensor:
+        """The pairs as the entries of a sparse product, which copies no embedding."""
+        count = len(self.values)
+        if len(left) > count * count:  # more than a sparse matrix has room for
+            return self._gathered(left, right)
+        order = left.int().sort().indices
+        starts = torch.nn.functional.pad(left.bincount(minlength=count).cumsum(0), (1, 0))
+        entries = starts, right.index_select(0, order), self.values.new_zeros(len(left))
+        _spend_beta_warning()
+        pattern = torch.sparse_csr_tensor(*entries, (count, count), check_invariants=False)
+        dots = torch.sparse.sampled_addmm(pattern, self.values, self.values.T, beta=0).values()
+        return torch.empty_like(dots).scatter_(0, order, dots)
+
+
+@cache
+def _spend_beta_warning() -> None:
+    """torch says once that sparse tensors are in beta. A filter in each call would race."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor([0], [], [], (0, 0), check_invariants=False, device="cpu")
+
+
+def in_use(pairs: np.ndarray, images: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that the pairs name, and the pairs as positions among those."""
+    used = np.zeros(images, bool)
+    used[pairs.ravel()] = True
+    return np.flatnonzero(used), pairs if used.all() else (used.cumsum() - 1)[pairs]
+
+
+def find_centres(vectors: Vectors, clusters: int, seed: int, published: bool) -> np.ndarray:
+    from sklearn.cluster import KMeans, kmeans_plusplus
+    from sklearn.exceptions import ConvergenceWarning
+
+    points = vectors.unit().cpu().numpy()
+    clusters = min(clusters, len(points))
+    means = KMeans(clusters, n_init=1, random_state=seed, copy_x=False)
+    if not published:
+        # Seeding from every image takes most of k-means' time, and late steps move few images.
+        rows = np.random.default_rng(seed).permutation(len(points))[: SEED_IMAGES * clusters]
+        start, _ = kmeans_plusplus(points[rows].astype(float), clusters, random_state=seed)
+        means.set_params(init=start, max_iter=LLOYD_STEPS, tol=0)
+    # Copies of one image can leave a cluster empty, which then takes the global map.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return means.fit(points).cluster_centers_
