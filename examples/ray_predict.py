@@ -4,12 +4,9 @@ It joins the cluster at RAY_ADDRESS, or else starts a Ray on this machine for th
 """
 
 import sys
-from pathlib import Path
 
-from fastflow import cluster
+import fastflow
 
-model, folder, out = sys.argv[1:]
-paths = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
-names = [str(path.relative_to(folder)) for path in paths]
-failures = cluster.predict(model, names, paths, out)
-print(*failures, f"{len(paths) - len(failures)} of {len(paths)} images answered in {out}", sep="\n")
+model, images, out = sys.argv[1:]
+failures = fastflow.predict(fastflow.load(model), images, out, ray=True)
+print(*failures, f"wrote {out}, with {len(failures)} unreadable images", sep="\n")

@@ -21,17 +21,18 @@ ENVIRONMENT = {
     # Despite its name, on any system this keeps a node's address, and its servers, on loopback.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
-    # Or every job prints an error about restarts, which comes from Ray Data's own arguments.
-    "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_AUTH_MODE": "token",  # other users of the machine share its loopback
 }
-# The raylet must have an agent, so it gets one that only waits for its input to close. Port -1
+# The raylet must have two agents, so it gets ones that only wait for their input to close. Port -1
 # means that there is no such server. Of two values for one flag, the last holds.
-NO_DASHBOARD_AGENT = [
+NO_AGENTS = [
     "--dashboard_agent_command=sh -c cat",
     "--metrics-agent-port=-1",
     "--metrics_export_port=-1",
     "--dashboard_agent_listen_port=-1",
+    # This one installs packages for workers, and can outlive the job by a minute.
+    "--runtime_env_agent_command=sh -c cat",
+    "--runtime_env_agent_port=-1",
 ]
 
 
@@ -44,8 +45,8 @@ def local_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[None
 
     start = services.start_ray_process
 
-    def start_without_agent(command: list[str], kind: str, *args: Any, **kwargs: Any) -> Any:
-        flags = NO_DASHBOARD_AGENT if kind == ray_constants.PROCESS_TYPE_RAYLET else []
+    def start_without_agents(command: list[str], kind: str, *args: Any, **kwargs: Any) -> Any:
+        flags = NO_AGENTS if kind == ray_constants.PROCESS_TYPE_RAYLET else []
         return start([*command, *flags], kind, *args, **kwargs)
 
     def read_environment() -> None:
@@ -59,9 +60,11 @@ def local_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[None
         for change in (
             patch.dict(os.environ, ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex()),
             patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # Under `uv run` it would copy the whole working folder for the workers.
+            patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             patch.object(node.Node, "start_api_server"),  # the dashboard's head
             patch.object(node.Node, "start_monitor"),  # the autoscaler, and its metrics server
-            patch.object(services, "start_ray_process", start_without_agent),
+            patch.object(services, "start_ray_process", start_without_agents),
         ):
             stack.enter_context(change)
         read_environment()
@@ -73,6 +76,7 @@ def local_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[None
                 resources={"TPU": 0},  # finding one leads to the metadata service too
                 include_dashboard=False,
                 logging_level="warning",
+                _skip_env_hook=True,
             )
         )
         yield

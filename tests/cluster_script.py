@@ -19,11 +19,11 @@ root = Path(sys.argv[1])
 class Fragile(cluster.Worker):
     """The first one to finish its second task is killed before it can hand that in."""
 
-    def __init__(self, *args):
-        super().__init__(*args)
+    def __init__(self, weights, device, *rest):
+        super().__init__(weights, "cpu", *rest)  # the GPUs exist only in Ray's accounts
         self.tasks = 0
         with (root / "loads").open("a") as file:
-            print(os.getpid(), file=file)
+            print(os.getpid(), device, *ray.get_gpu_ids(), file=file)
 
     def __call__(self, task):
         found = super().__call__(task)
@@ -35,12 +35,13 @@ class Fragile(cluster.Worker):
         return found
 
 
-paths = sorted((root / "images").iterdir())
-job = fastflow.load(root / "model"), [path.name for path in paths], paths
+model = fastflow.load(root / "model")
 report = {}
-with local_ray(cpus=2):
+with local_ray(cpus=2, gpus=2):
+    os.chdir(root / "images")  # relative paths must hold on workers, which run elsewhere
     try:
-        cluster.predict(*job, root / "refused.csv", {"backend": "cuda"}, workers=1)
+        options = {"workers": 1, "ray": {"device": "cpu"}, "backend": "cuda"}
+        fastflow.predict(model, ".", root / "refused.csv", **options)
     except ValueError as error:
         report["refusal"] = str(error)
 
@@ -49,9 +50,9 @@ with local_ray(cpus=2):
     node, ray._private.worker._global_node = ray._private.worker._global_node, None
     ray.shutdown()
     cluster.Worker = Fragile
-    options = {"precision": "float32"}
+    options = {"ray": {"address": address}, "precision": "float32"}
     try:
-        report["failures"] = cluster.predict(*job, root / "out.csv", options, address=address)
+        report["failures"] = fastflow.predict(model, ".", root / "out.csv", **options)
     finally:
         ray._private.worker._global_node = node
 (root / "report.json").write_text(json.dumps(report))

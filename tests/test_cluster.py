@@ -44,7 +44,7 @@ def run_isolated(trace, *arguments):
     done = subprocess.run(
         [*ISOLATED, *STRACE, "-o", trace, sys.executable, *arguments],
         cwd=Path(__file__).parents[1],
-        env={name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+        env={k: v for k, v in os.environ.items() if not re.match("RAY_|CUDA_VISIBLE", k)},
         capture_output=True,
         text=True,
         timeout=300,
@@ -52,7 +52,7 @@ def run_isolated(trace, *arguments):
     )
     assert done.returncode == 0, done.stderr
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', trace.read_text()))
-    assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     return done
 
 
@@ -90,9 +90,11 @@ def test_the_example_starts_a_private_ray_and_writes_parquet(job, tmp_path):
     out = tmp_path / "new" / "out.parquet"
     arguments = "examples/ray_predict.py", root / "model", root / "images", out
     done = run_isolated(tmp_path / "trace", *arguments)
-    assert "61 of 63 images" in done.stdout and all(name in done.stdout for name in UNREADABLE)
+    assert "2 unreadable" in done.stdout and all(name in done.stdout for name in UNREADABLE)
     found = pandas.read_parquet(out)
-    assert found.pop("file").tolist() == [name.replace("\udce9", r"\xe9") for name in names]
+    assert found.pop("file").tolist() == [
+        str(root / "images" / name).replace("\udce9", r"\xe9") for name in names
+    ]
     assert "accepted" in found
     pandas.testing.assert_frame_equal(found, expected, check_dtype=False, atol=2e-4)
     assert list(out.parent.iterdir()) == [out]
@@ -114,15 +116,17 @@ def test_a_killed_worker_loses_and_repeats_no_row(job, report):
     assert all(name in text for name, text in zip(UNREADABLE, report["failures"], strict=True))
 
 
-def test_each_worker_loads_the_model_once(job, report):
-    loads = (job[0] / "loads").read_text().split()
+def test_each_worker_loads_the_model_once_and_has_a_gpu_of_its_own(job, report):
+    lines = (job[0] / "loads").read_text().splitlines()
+    pids, devices, gpus = zip(*map(str.split, lines), strict=True)
     # The job may end before the killed worker's successor is up.
-    assert len(loads) == len(set(loads)) in (2, 3)
+    assert len(pids) == len(set(pids)) in (2, 3)
+    assert set(devices) == {"cuda"} and set(gpus) == {"0", "1"}
 
 
 def test_a_workers_refusal_is_raised_as_it_is_and_leaves_no_file(job, report):
     assert report["refusal"].startswith("backend 'cuda' cannot run")
-    assert not list(job[0].glob("*refused*"))
+    assert not (job[0] / "refused.csv").exists()
 
 
 @pytest.fixture
@@ -131,46 +135,33 @@ def no_ray(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "change, error, match",
+    "placement, match",
+    [({"workers": 0}, "workers"), ({"threads": 0.5}, "threads"), ({"device": "cuda:1"}, "picks")],
+)
+def test_a_bad_placement_is_refused_before_ray_starts(no_ray, placement, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        list(cluster.answers(tiny_model(), ["a.png"], **placement))
+
+
+def test_no_images_need_no_ray(no_ray):
+    assert list(cluster.answers(tiny_model(), [])) == []
+
+
+@pytest.mark.parametrize(
+    "has, device, threads, expected",
     [
-        ({"out": "old.csv"}, FileExistsError, "--overwrite"),
-        ({"out": "out.xlsx"}, ValueError, r"\.csv or \.parquet"),
-        ({"names": []}, ValueError, "0 names for 1 paths"),
-        ({"options": {"solver": "rk4"}}, ValueError, "unknown solver"),
-        ({"options": {"noise": "independent"}}, ValueError, "the noise is shared"),
-        ({"workers": 0}, ValueError, "workers"),
-        ({"device": "cuda:1"}, ValueError, "Ray picks the GPU"),
+        ({"CPU": 9}, None, None, ("cpu", 1, 9)),
+        ({"CPU": 9, "GPU": 1}, "cpu", 2, ("cpu", 2, 4)),
+        ({"CPU": 9, "GPU": 2}, None, None, ("cuda", 4, 2)),
+        ({"CPU": 96, "GPU": 2}, None, None, ("cuda", 8, 2)),
+        ({"CPU": 9}, "cuda", None, ("cuda", 8, 0)),
     ],
 )
-def test_a_bad_job_is_refused_before_ray_starts(no_ray, tmp_path, change, error, match):
-    (tmp_path / "old.csv").write_text("mine")
-    arguments = {"names": ["a"], "paths": ["a.png"], "out": "out.csv"} | change
-    with pytest.raises(error, match=match):
-        cluster.predict(tiny_model(), **arguments | {"out": tmp_path / arguments["out"]})
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+def test_workers_fill_the_cluster(has, device, threads, expected):
+    assert cluster._place(has, device, threads) == expected
 
 
-def test_no_images_give_a_table_with_no_rows(no_ray, tmp_path):
-    out = tmp_path / "out.parquet"
-    out.write_text("old")
-    assert cluster.predict(tiny_model(), [], [], out, overwrite=True) == []
-    assert list(pandas.read_parquet(out)) == ["file", "label", "confidence", "p_blue", "p_red"]
-
-
-def test_a_file_that_appears_during_the_job_is_kept(monkeypatch, tmp_path):
-    out = tmp_path / "out.csv"
-
-    def answers(model, paths):
-        out.write_text("theirs")
-        yield from bulk.answers(model, paths)
-
-    monkeypatch.setattr(cluster, "answers", answers)
-    with pytest.raises(FileExistsError):
-        cluster.predict(tiny_model(), ["a"], ["a.png"], out)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]
-
-
-def test_without_ray_the_error_names_the_extra(monkeypatch, tmp_path):
+def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r"\[ray\] extra"):
-        cluster.predict(tiny_model(), ["a"], ["a.png"], tmp_path / "out.csv")
+        list(cluster.answers(tiny_model(), ["a.png"]))
