@@ -31,9 +31,13 @@ class Schedule:
         return Schedule(self.level.to(like), self.to_y.to(like), self.to_x.to(like))
 
 
-def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Schedule:
+def check_solver(solver: str) -> None:
     if solver not in SOLVERS:
         raise ValueError(f"unknown solver {solver!r}: choose from {', '.join(SOLVERS)}")
+
+
+def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Schedule:
+    check_solver(solver)
     if solver == "single":
         if method.default_solver != "single":
             raise ValueError(

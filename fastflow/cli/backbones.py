@@ -99,8 +99,11 @@ def _torchvision(args: Namespace, given: str, outputs: int, weights: Weights) ->
     if hasattr(classifier, "num_classes"):
         classifier.num_classes = outputs
     if weights is not None:
-        kept = {k: t for k, t in weights.items() if k.split(".")[0] not in auxiliary}
-        load_weights(classifier, kept, f"{args.weights} is not a {name}")
+        if hasattr(classifier, "transform_input"):
+            raise ValueError(
+                f"a state dict does not say whether {name} had transform_input: wrap it in Python"
+            )
+        load_weights(classifier, weights, f"{args.weights} is not a {name}")
     return classifier, _at_size(resolve_preprocess(published, classifier), args.size)
 
 

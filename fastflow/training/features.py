@@ -24,6 +24,15 @@ class Encoded:
     logits: Tensor  # [views, images, state]
     labels: Tensor  # [images, attributes]
     digests: Tensor  # [images]
+    weights: Tensor | None = None  # [images], above zero, if some count for more than others
+
+    def shares(self) -> Tensor:
+        """Each image's weight, with a mean of 1."""
+        return (
+            torch.ones(len(self.labels), device="cpu")
+            if self.weights is None
+            else self.weights / self.weights.mean()
+        )
 
 
 @torch.no_grad()

@@ -106,7 +106,7 @@ def cache_features(
     if saved := checkpoint.read():
         return Encoded(**saved[0]["train"]), encoded_val
     encoded = encode(model, train, settings, augmented=True, shown=True)
-    checkpoint.write({"train": vars(encoded)}, {})
+    checkpoint.write({"train": {k: t for k, t in vars(encoded).items() if t is not None}}, {})
     return encoded, encoded_val
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastflow.model import Model
@@ -35,9 +36,9 @@ def train_head(model: Model, train: Encoded, val: Encoded, settings: Settings) -
     steps = steps or max(2000, 30 * epoch)
 
     live = copy.deepcopy(model.head).float().requires_grad_(True).train()
-    fit_temperature(live, val.logits[0], val.labels)
+    fit_temperature(live, val.logits[0], val.labels, val.weights)
     average = Average(live, settings.ema)
-    validation = Validation(live, val.labels, settings.seed)
+    validation = Validation(live, val.labels, settings.seed, val.weights)
     optimiser = torch.optim.AdamW(live.parameters(), weight_decay=settings.weight_decay, fused=True)
     losses = {0: validation.loss(average.module, val.features[0], val.logits[0])}
     best_step, best = 0, copy.deepcopy(average.module.state_dict())
@@ -46,7 +47,7 @@ def train_head(model: Model, train: Encoded, val: Encoded, settings: Settings) -
     bar = tqdm(range(1, steps + 1), "head", unit="step", disable=not shown)
     with bar, open_logs(settings.logs) as log, seeded(settings.seed, 1):
         for step in bar:
-            rows, view = torch.randint(count, (batch_size,)), torch.randint(views, (batch_size,))
+            rows, view = _draw_rows(train, batch_size), torch.randint(views, (batch_size,))
             batch = train.features[view, rows], train.logits[view, rows], train.labels[rows]
             each = head_loss(live, *batch, Corruption.draw(batch_size, live.space))
             loss = focused_mean(each, settings.focus)
@@ -69,3 +70,9 @@ def train_head(model: Model, train: Encoded, val: Encoded, settings: Settings) -
     model.calibration = None
     parallel.share_weights(model.head)
     return report(model.head, losses, best_step)
+
+
+def _draw_rows(data: Encoded, count: int) -> Tensor:
+    if data.weights is None:
+        return torch.randint(len(data.labels), (count,))
+    return torch.multinomial(data.weights, count, replacement=True)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastflow.inputs.images import slices
 from fastflow.model import Model
+from fastflow.space import Space
 from fastflow.training import parallel
 from fastflow.training.features import Encoded, check_encoded
 from fastflow.training.loss import cross_entropy
@@ -24,16 +25,31 @@ def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, En
         raise ValueError(
             "this backbone's logits are not those of one layer, so it cannot be probed"
         )
+    weight, bias = fit_linear(model.space, train, val, model.device)
+    layer.load_state_dict({"weight": weight.view_as(layer.get_parameter("weight")), "bias": bias})
+    parallel.share_weights(layer)
+    return with_logits(train, weight, bias), with_logits(val, weight, bias)
+
+
+def with_logits(data: Encoded, weight: Tensor, bias: Tensor) -> Encoded:
+    return replace(data, logits=data.features @ weight.T + bias)
+
+
+def fit_linear(
+    space: Space, train: Encoded, val: Encoded, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a softmax regression on the features."""
     features = train.features.flatten(0, 1)
     labels = train.labels.repeat(len(train.features), 1)
+    shares = train.shares().repeat(len(train.features)).to(device) / len(labels)
     mean = features.mean(dim=0)
     deviation = features.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-12)
-    probe = nn.utils.skip_init(nn.Linear, features.shape[1], model.space.width).to(model.device)
+    probe = nn.utils.skip_init(nn.Linear, features.shape[1], space.width).to(device)
     for parameter in probe.parameters():
         nn.init.zeros_(parameter)
 
     def logits(rows: Tensor) -> Tensor:
-        return probe(((rows - mean) / deviation).to(model.device))
+        return probe(((rows - mean) / deviation).to(device))
 
     def fit(ridge: float) -> tuple[float, Tensor, Tensor]:
         def closure() -> Tensor:
@@ -41,10 +57,7 @@ def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, En
             total = ridge / 2 * probe.get_parameter("weight").square().sum()
             total.backward()
             for part in slices(len(features), 65536):
-                share = len(labels[part]) / len(labels)
-                loss = (
-                    share * cross_entropy(model.space, logits(features[part]), labels[part]).mean()
-                )
+                loss = cross_entropy(space, logits(features[part]), labels[part]) @ shares[part]
                 loss.backward()
                 total = total.detach() + loss.detach()
             return total
@@ -55,14 +68,7 @@ def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, En
         with torch.no_grad():
             weight = probe.get_parameter("weight").cpu() / deviation
             bias = probe.get_parameter("bias").cpu() - weight @ mean
-            return (
-                cross_entropy(model.space, logits(val.features[0]), val.labels).mean().item(),
-                weight,
-                bias,
-            )
+            losses = cross_entropy(space, logits(val.features[0]), val.labels).cpu()
+            return (losses * val.shares()).mean().item(), weight, bias
 
-    _, weight, bias = min(map(fit, RIDGES), key=lambda fitted: fitted[0])
-    layer.load_state_dict({"weight": weight.view_as(layer.get_parameter("weight")), "bias": bias})
-    parallel.share_weights(layer)
-    train, val = (replace(data, logits=data.features @ weight.T + bias) for data in (train, val))
-    return train, val
+    return min(map(fit, RIDGES), key=lambda fitted: fitted[0])[1:]

@@ -29,16 +29,18 @@ class FitReport:
         return self.best_step > 0
 
 
-def fit_temperature(head: Head, logits: Tensor, labels: Tensor) -> None:
+def fit_temperature(
+    head: Head, logits: Tensor, labels: Tensor, weights: Tensor | None = None
+) -> None:
     """Set the temperatures that give the classifier its best likelihood on these rows."""
     parts = head.visible(logits).cpu().double().split(head.space.sizes, dim=1)
     for i, (z, y) in enumerate(zip(parts, labels.cpu().T, strict=True)):
-        z, y = z[y >= 0], y[y >= 0]
+        shares = torch.ones_like(y) if weights is None else weights
         if head.sees_logits:
-            head.temperature[i] = _best_temperature(z, y)
+            head.temperature[i] = _best_temperature(z[y >= 0], y[y >= 0], shares[y >= 0, None])
 
 
-def _best_temperature(logits: Tensor, labels: Tensor) -> float:
+def _best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
     # A classifier that gets every row right would be given temperature 0 and be sure of
     # everything. Platt's remedy is to count one more row that it gets wrong.
     doubt = 1 / (len(labels) + 2)
@@ -48,8 +50,8 @@ def _best_temperature(logits: Tensor, labels: Tensor) -> float:
 
     def loss(log_temperature: float) -> float:
         log_p = (logits / math.exp(log_temperature)).log_softmax(dim=1)
-        right = log_p.gather(1, labels[:, None])[usable].sum()
-        anything = ((log_p * possible).sum(dim=1) / possible.sum(dim=1)).sum()
+        right = (weights * log_p.gather(1, labels[:, None]))[usable].sum()
+        anything = ((weights * log_p * possible).sum(dim=1) / possible.sum(dim=1)).sum()
         return -float((1 - doubt) * right + doubt * anything)
 
     return math.exp(minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
@@ -58,11 +60,14 @@ def _best_temperature(logits: Tensor, labels: Tensor) -> float:
 class Validation:
     """The training loss on validation rows, always under the same noise."""
 
-    def __init__(self, head: Head, labels: Tensor, seed: int) -> None:
+    def __init__(
+        self, head: Head, labels: Tensor, seed: int, weights: Tensor | None = None
+    ) -> None:
         count = len(labels)
         self.repeats = min(math.ceil(VALIDATION_ROWS / count), 64)
         self.rows = torch.arange(count).repeat(self.repeats)
         self.labels = labels
+        self.shares = 1.0 if weights is None else (weights / weights.mean())[self.rows]
         # Each image meets every part of the path, which leaves little noise in the mean.
         strata = torch.arange(len(self.rows)) // count
         with seeded(seed):
@@ -80,7 +85,7 @@ class Validation:
             parts.append(
                 head_loss(head, features[rows], logits[rows], self.labels[rows], corruption)
             )
-        return torch.cat(parts).mean().item()
+        return (torch.cat(parts).cpu() * self.shares).mean().item()
 
 
 def is_untrained(head: Head) -> bool:
