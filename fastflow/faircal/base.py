@@ -213,7 +213,7 @@ class Calibrator(BaseEstimator):
     @property
     def _published(self) -> bool:
         """Whether k-means runs in full, and a pair inside one cluster counts once there."""
-        return True
+        return False
 
     def _find_clusters(
         self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int

@@ -67,7 +67,8 @@ def evaluate(
     def held_out(name: str, method: Calibrator) -> np.ndarray:
         def part(rows: np.ndarray) -> Any:
             needed = method.needs_groups and groups is not None
-            return np.array(names, object)[sides.compress(rows, axis=1).T] if needed else None
+            codes = sides.compress(rows, axis=1).T if needed else None
+            return np.array(names, object)[codes] if needed and not refit else codes
 
         found = np.empty(len(pairs))
         for index, title in enumerate(fold_names):

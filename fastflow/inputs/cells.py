@@ -40,7 +40,9 @@ def open_text(path: Path) -> TextIO:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file")
     check_size(path, path.stat().st_size, MAX_BYTES)
-    found = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    with path.open("rb") as raw:  # plain ASCII says nothing of the encoding
+        telling = b"".join(line for line in raw if not line.isascii() or b"\0" in line)
+    found = UnicodeDammit(telling or b"\n", user_encodings=["utf-8", "cp1252"])
     if "\0" in (found.unicode_markup or ""):
         raise ValueError(f"{path} is not text: save it as CSV in UTF-8, or as .xlsx")
     file = path.open(encoding=found.original_encoding or "utf-8")

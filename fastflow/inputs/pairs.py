@@ -64,10 +64,13 @@ def read_pairs(
     paths = [Path(own) for own in sources if isinstance(own, str | os.PathLike)]
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError(f"a file of pairs is given twice: {listed(paths)}")
+    keys = columns or [name for side in SIDES for name in side]
+    only = [*keys, *([same] if same else SAME_COLUMNS), "fold"]
+    only += [name for couple in _group_columns(group) for name in couple]
     found = []
     for source in sources:
         try:
-            table = read_table(source, columns or [name for side in SIDES for name in side])
+            table = read_table(source, keys, only)
         except NoColumn as error:
             if columns or (rows := _list_rows(Path(source))) is None:
                 raise ValueError(
@@ -80,6 +83,8 @@ def read_pairs(
             found.append(_from_list(Path(source), rows, index, paths))
         else:
             found.append(_from_table(table, index, columns, same, group, labelled))
+    if len(found) == 1:
+        return found[0]
     fields = {name: [vars(own)[name] for own in found] for name in vars(found[0])}
     for name, values in fields.items():
         if labelled and len({value is None for value in values}) > 1:
@@ -89,6 +94,12 @@ def read_pairs(
         for name, values in fields.items()
     }
     return Pairs(**joined)
+
+
+def _group_columns(group: str | None) -> list[tuple[str, str]]:
+    """Where the two images' groups may be, in order of preference."""
+    stems = [group] if group else ["att", "group"]
+    return [*((s + a, s + b) for s in stems for a, b in ENDINGS), (stems[-1], stems[-1])]
 
 
 def _from_table(
@@ -119,8 +130,7 @@ def _from_table(
     rows = np.array(index.rows([*map(unescape, first + second)], table.source))
     pairs = np.stack([rows[left], rows[len(first) + right]], axis=1)
 
-    stems = [group] if group else ["att", "group"]
-    couples = having([*((s + a, s + b) for s in stems for a, b in ENDINGS), (stems[-1],) * 2])
+    couples = having(_group_columns(group))
     couple = couples[0] if couples else (group, group) if group else None
     groups = np.stack([cells(name, False) for name in couple], axis=1) if couple else None
     if not labelled:

@@ -168,8 +168,15 @@ class _Header(NamedTuple):
     below: list[list[str]]  # the first few rows
 
 
-def read_table(source: "str | os.PathLike[str] | pandas.DataFrame", keys: Sequence[str]) -> Table:
-    """Read the table whose header is the row that names most of `keys`."""
+def read_table(
+    source: "str | os.PathLike[str] | pandas.DataFrame",
+    keys: Sequence[str],
+    only: Sequence[str] | None = None,
+) -> Table:
+    """Read the table whose header is the row that names most of `keys`.
+
+    With `only`, no other column will be asked for, so the others need not be kept.
+    """
     if not isinstance(source, str | os.PathLike):
         if not hasattr(source, "iloc"):
             raise TypeError(f"a table is a path or a pandas DataFrame, not {type(source).__name__}")
@@ -179,7 +186,7 @@ def read_table(source: "str | os.PathLike[str] | pandas.DataFrame", keys: Sequen
         return _from_frame(_read_parquet(path), str(path), path.parent, 1)
     with readings(path) as layouts:
         header = _find_header(path, layouts, keys)
-        return _from_rows(path, header, islice(layouts[header.layout](), header.line, None))
+        return _from_rows(path, header, islice(layouts[header.layout](), header.line, None), only)
 
 
 def _read_parquet(path: Path) -> "pandas.DataFrame":
@@ -257,7 +264,7 @@ def used(row: Sequence[str]) -> int:
     return next((i + 1 for i in range(len(row) - 1, -1, -1) if row[i]), 0)
 
 
-def _from_rows(path: Path, found: _Header, body: Rows) -> Table:
+def _from_rows(path: Path, found: _Header, body: Rows, only: Sequence[str] | None) -> Table:
     header = found.names
     unnamed = not any(_find(header, name) for name in FILE_COLUMNS)
     below = [row for row in found.below if row != header]
@@ -285,6 +292,7 @@ def _from_rows(path: Path, found: _Header, body: Rows) -> Table:
         return (row + [""] * width)[:width]
 
     columns: list[list[str]] = [[] for _ in header]
+    kept = {i for name in only for i in _find(header, name)} if only else range(width)
     lines, line = [], found.line + 1
     while rows := list(islice(body, BATCH)):
         numbers, line = np.arange(line, line + len(rows)), line + len(rows)
@@ -297,9 +305,9 @@ def _from_rows(path: Path, found: _Header, body: Rows) -> Table:
             numbers = numbers[[row is not None for row in tidied]]
             cells = list(zip(*filter(None, tidied), strict=True))
         lines.append(numbers)
-        for column, own in zip(columns, cells, strict=False):
-            column.append("\0".join(own))
-    if not columns[0]:
+        for i in kept if cells else ():
+            columns[i].append("\0".join(cells[i]))
+    if not sum(map(len, lines)):
         raise ValueError(f"{path} has a header but no rows")
     return Table(str(path), path.parent, header, columns, np.concatenate(lines), slice(None))
 
