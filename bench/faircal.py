@@ -4,11 +4,7 @@ The peer is scikit-learn's KMeans with one betacal fit for each cluster, as publ
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 import timeit
 import warnings
 from pathlib import Path
@@ -16,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn.cluster import KMeans
+from sklearn.metrics import log_loss
 from sklearn.preprocessing import normalize
 
+from bench.commands import measure
 from bench.faces import faces
 from fastflow import faircal
 
@@ -93,12 +91,18 @@ def agreement():
     embeddings, pairs, same, *_ = faces()
     ours = faircal.FairCal(strength=0).fit(embeddings, pairs, same)
     peer = Peer().fit(embeddings, pairs, same)
-    for name in ("as it stops by default", "run to convergence"):
-        error = np.abs(
-            ours.predict_proba(embeddings, pairs)[:, 1] - peer.predict_proba(embeddings, pairs)
+    found, first = (
+        ours.predict_proba(embeddings, pairs)[:, 1],
+        peer.predict_proba(embeddings, pairs),
+    )
+    exact = converge(peer, embeddings, pairs, same).predict_proba(embeddings, pairs)
+    print(f"ours: log loss {log_loss(same, found):.5f}")
+    for name, theirs in (("as it stops by default", first), ("run to convergence", exact)):
+        error = np.abs(found - theirs)
+        print(
+            f"betacal {name}: log loss {log_loss(same, theirs):.5f}, {error.max():.1e} apart at "
+            f"worst, within 1e-3 on {(error < 1e-3).mean():.1%} of pairs"
         )
-        print(f"betacal {name}: {error.max():.1e} at worst, {error.mean():.1e} on average")
-        converge(peer, embeddings, pairs, same)
 
 
 def converge(peer, embeddings, pairs, same):
@@ -131,15 +135,10 @@ def lfw(embeddings, pairs):
     found = faircal.read_embeddings(embeddings)
     listed = faircal.read_pairs(pairs, found.names)
     compare(found.vectors, listed.pairs, listed.same, listed.groups, listed.folds)
-
-
-def measure(*arguments):
-    """Seconds and peak gigabytes of one command."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "fastflow", *map(str, arguments)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+    seeds = {str(seed): faircal.FairCal(random_state=seed) for seed in range(20)}
+    data = found.vectors, listed.pairs, listed.same
+    summary = faircal.evaluate(*data, folds=listed.folds, methods=seeds).summary
+    print((100 * summary[["auroc", "tpr@0.1%"]].agg(["min", "mean", "max"])).round(2))
 
 
 def write_bfw(folder, times):
@@ -164,9 +163,7 @@ def write_bfw(folder, times):
 
 def command(times="1"):
     with tempfile.TemporaryDirectory() as name:
-        # In a process of its own, as a child's peak memory starts from its parent's.
-        script = f"from bench.faircal import write_bfw; write_bfw({name!r}, {int(times)})"
-        subprocess.run([sys.executable, "-c", script], check=True)
+        write_bfw(name, int(times))
         data, saved = [Path(name, "faces.npz"), Path(name, "pairs.csv")], Path(name, "calibrator")
         print("fit:", measure("faircal", "fit", *data, "--out", saved), flush=True)
         print("score:", measure("faircal", "score", saved, *data, "--out", Path(name, "s.csv")))

@@ -1,0 +1,19 @@
+"""Time and memory of one run of the command line."""
+
+import subprocess
+import sys
+import time
+
+# A child's ru_maxrss starts from its parent's. Linux's VmHWM does not.
+SCRIPT = """
+import sys
+from fastflow.cli.main import main
+assert main(sys.argv[1:]) == 0
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+
+
+def measure(*arguments):
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, "-c", SCRIPT, *map(str, arguments)])
+    return f"{time.perf_counter() - start:.1f} s, {int(output.split()[-1]) * 1024 / 1e9:.2f} GB"
