@@ -46,10 +46,13 @@ constexpr T divide_up(T a, T b) {
 void order_by_angle(const float* noise, int n, int state, int* order) {
   thread_local std::vector<std::pair<float, int>> keys;
   keys.resize(n);
+  // Of many draws, the 30% nearest the origin are more like each other than like the rest of their
+  // direction, and take a turn of their own. This is their squared radius.
+  const float centre = n >= 8 * kGroupRows ? 0.71f : 0;
   for (int i = 0; i < n; ++i) {
     const float x = noise[std::int64_t(i) * state], y = noise[std::int64_t(i) * state + 1];
     const float turn = std::copysign(1 - x / (std::abs(x) + std::abs(y)), y);
-    keys[i] = {std::isnan(turn) ? 0 : turn, i};
+    keys[i] = {std::isnan(turn) ? 0 : turn + (x * x + y * y < centre ? 4 : 0), i};
   }
   std::sort(keys.begin(), keys.end());
   for (int i = 0; i < n; ++i) order[i] = keys[i].second;
