@@ -20,8 +20,9 @@ from bench.folded import FoldedHead
 from bench.heads import randomise
 from bench.measure import ROUNDS, repeat, timed
 from bench.tables import markdown
-from fastflow.engines import int8, runtime
+from fastflow.engines import int8
 from fastflow.engines.base import probes
+from fastflow.engines.runner import Runner
 from fastflow.inputs.configs import from_timm
 from fastflow.noise import shared_noise
 from fastflow.program import fold
@@ -138,12 +139,9 @@ def measure(cell: Cell, device: str, backend: str, compiled: bool) -> dict:
         fastflow.quantize(model, [(x, i % 2) for i, x in enumerate(images[:8])], progress=False)
     how = {"backend": backend, "precision": cell.precision}
     ours = partial(fastflow.sample, model, solver=cell.solver, **how)
-    prepare = (
-        timed(partial(runtime.trace, model, images.shape[1:], 1, False), (), images.device)
-        if device == "cpu"
-        else None
+    prepare = timed(
+        partial(Runner(model, cell.images, **how).prepare, images.shape[1:]), (), model.device
     )
-    fastflow.optimize(model, **how)
     exact = fastflow.sample(model, images, solver=cell.solver, backend="torch").probs
     error = (ours(images).probs - exact).abs().max().item()
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fastflow.paths import trajectories as trajectories
     from fastflow.paths import trajectories_features as trajectories_features
     from fastflow.prediction import predict as predict
+    from fastflow.quantisation import quantize as quantize
     from fastflow.result import Result as Result
     from fastflow.sampling import sample as sample
     from fastflow.sampling import sample_features as sample_features
@@ -50,6 +51,7 @@ _HOMES = {
     "optimize": "engines.runner",
     "plot_trajectories": "paths",
     "predict": "prediction",
+    "quantize": "quantisation",
     "sample": "sampling",
     "sample_features": "sampling",
     "solve": "ode",

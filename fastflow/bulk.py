@@ -1,7 +1,7 @@
 """Answers for many image files, some of which may be unreadable."""
 
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,7 @@ import torch
 from fastflow.engines.runner import Runner
 from fastflow.inputs.images import read_ahead, read_files
 from fastflow.model import Model
-from fastflow.result import Result
-from fastflow.sampling import Options, draw_features
+from fastflow.sampling import summariser
 
 
 @dataclass(frozen=True)
@@ -30,29 +29,18 @@ def column_types(model: Model, **options: Any) -> dict[str, type]:
     if model.classifier is None or model.preprocess is None:
         raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
     widths = (model.measured_head().feature_width, model.space.width)
-    result = _drawer(model, **options)(*(torch.zeros(1, width) for width in widths))
+    result = summariser(model, **options)(*(torch.zeros(1, width) for width in widths))
     if model.calibration and not result.calibration:
         warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
     return {name: type(cells[0]) for name, cells in result.columns().items()}
-
-
-def _drawer(
-    model: Model,
-    n: int | None = None,
-    solver: str | None = None,
-    steps: int | None = None,
-    seed: int | None = None,
-    **how: str,
-) -> Callable[..., Result]:
-    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
-    return partial(draw_features, model, options=options, keep_draws=False, **how)  # type: ignore[arg-type]
 
 
 def answers(
     model: Model, paths: Sequence[str | Path], *, workers: int = 0, **options: Any
 ) -> Generator[Answers, None, None]:
     """For the files in order, a batch at a time. The options are `sample`'s."""
-    draw, done = _drawer(model, **options), 0
+    assert model.preprocess is not None
+    draw, done = summariser(model, **options), 0
     how = {name: options[name] for name in ("backend", "precision") if name in options}
     runner = Runner(model, len(paths), **how)
     none = [torch.empty(0, width) for width in (model.head.feature_width, model.space.width)]

@@ -32,6 +32,7 @@ def calibrate(
     solver: str | None = None,
     steps: int | None = None,
     seed: int = 0,
+    precision: str = "auto",
     progress: bool = True,
 ) -> Calibration:
     """Set the threshold behind `result.accepted`, one for each attribute.
@@ -45,6 +46,7 @@ def calibrate(
         score: "confidence", "entropy", "votes", "interval" or "ttest".
         n, solver, steps, seed: How to sample. They become the model's defaults. The solver is the
             method's own, or Heun for a score that needs draws.
+        precision: A threshold set under "int8" holds only there, and any other everywhere else.
     """
     check_score(score)
     if risk is not None and coverage is not None:
@@ -57,7 +59,7 @@ def calibrate(
     solver = solver or ("heun" if score in FROM_DRAWS else None)
     options = Options.resolve(model.method, None, n, solver, steps, seed)
 
-    seen = observe(model, data, label, file, root, progress=progress)
+    seen = observe(model, data, label, file, root, progress=progress, precision=precision)
     # val is fair for a coverage, which uses no label. Training images look surer than new ones.
     used = seen.among(model, ["train", "val"] if risk is not None else ["train"])
     if used.any():
@@ -70,7 +72,13 @@ def calibrate(
         warnings.warn(f"{message}, and are left out", stacklevel=2)
 
     result = draw_features(
-        model, seen.features, seen.logits, options, keep_draws=False, score=score
+        model,
+        seen.features,
+        seen.logits,
+        options,
+        precision=precision,
+        keep_draws=False,
+        score=score,
     )
     scores = result.score(score).reshape(len(used), -1).double().cpu().numpy()
     wrong = (result.labels.reshape(len(used), -1).cpu() != seen.labels).numpy()
@@ -94,6 +102,6 @@ def calibrate(
             warnings.warn(f"{tied}, so the threshold accepts {rates[-1]:.1%}", stacklevel=2)
     kept = [None if threshold == -math.inf else threshold for threshold in found]
     model.calibration = Calibration(
-        score, kept, options._asdict(), target, counts, rates, weight_digests(model, "auto")
+        score, kept, options._asdict(), target, counts, rates, weight_digests(model, precision)
     )
     return model.calibration

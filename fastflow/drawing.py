@@ -8,6 +8,7 @@ from torch import Tensor
 from fastflow.head import Head
 from fastflow.inputs.arrays import check_values
 from fastflow.inputs.images import slices
+from fastflow.limits import MAX_KEPT_VALUES
 from fastflow.noise import Source
 from fastflow.plans import Plan
 from fastflow.scores import count_votes, score
@@ -40,6 +41,11 @@ def draw(
     spans = [slice(0, n)] if n <= at_once else list(slices(n, at_once))
     # A score needs all of an image's draws together.
     keep_draws = keep_draws or bool(wanted and len(spans) > 1)
+    if keep_draws and count * n * space.width > MAX_KEPT_VALUES:
+        raise ValueError(
+            f"{count:,} images × {n:,} draws × {space.width:,} classes is more than the limit of "
+            f"{MAX_KEPT_VALUES:,} numbers in one result: pass keep_draws=False, or fewer at a time"
+        )
     found: dict[str, Tensor] = {}
 
     def add(name: str, part: Tensor, rows: slice, span: slice) -> None:

@@ -15,22 +15,22 @@ from torch import Tensor, nn
 from fastflow import __version__
 from fastflow.backends.reference import Field, Reference
 from fastflow.engines import sessions, tracing
-from fastflow.engines.base import Unfit, probes
+from fastflow.engines.base import Unfit, first_line, probes
+from fastflow.engines.eager import Eager
 from fastflow.files import atomic, refuse_existing
 from fastflow.inputs.arrays import as_rows
 from fastflow.inputs.images import Images, as_items, read_batch, slices
-from fastflow.limits import check_limit
+from fastflow.limits import MAX_EXPORTED_EVALUATIONS, check_limit
 from fastflow.model import Model
 from fastflow.noise import shared_noise
 from fastflow.program import fold
 from fastflow.result import Result
 from fastflow.sampling import Options, draw_features
-from fastflow.solvers import schedule
+from fastflow.solvers import Schedule, schedule
 
 TOLERANCE = 1e-4
 CLOSE_DRAWS = 0.998  # a draw on the border between two classes may end at either
 PROBES = 12
-MAX_EXPORTED_EVALUATIONS = 256
 
 
 @dataclass(frozen=True)
@@ -47,33 +47,22 @@ class Exported:
 class _Whole(nn.Module):
     """The reference backend and the result's own logic, as one module to trace."""
 
-    def __init__(self, model: Model, options: Options, like: Result, head_only: bool) -> None:
+    def __init__(self, model: Model, planned: Schedule, noise: Tensor, like: Result) -> None:
         super().__init__()
-        self.encoder = None if head_only else tracing.Encoder(model)
-        self.head, self.preprocess, self.like = model.measured_head(), model.preprocess, like
-        steps = schedule(model.method, options.solver, options.steps, max(model.space.sizes))
-        check_limit("the number of evaluations", len(steps.level), MAX_EXPORTED_EVALUATIONS)
-        cpu = torch.device("cpu")
-        self.backend = Reference(fold(self.head, steps), cpu, "float32")
-        self.noise = shared_noise(options.n, model.space.width, options.seed, cpu).clone()
-        self.head = copy.deepcopy(self.head)  # the exporter sets its mode
+        self.encoder, self.noise, self.like = tracing.Encoder(model), noise.clone(), like
+        self.backend = Reference(fold(model.head, planned), noise.device, "float32")
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if self.encoder:
-            (images,) = inputs
-            raw = self.preprocess and not images.is_floating_point()
-            inputs = self.encoder(self.preprocess.normalise(images) if raw else images)  # type: ignore[union-attr]
-        field = Field(
-            self.backend.program, inputs[0], self.head.visible(self.head.space.widen(inputs[1]))
-        )
+        model = self.encoder.model
+        features, logits = self.encoder(model.prepare(*inputs)) if len(inputs) == 1 else inputs
+        field = Field(self.backend.program, *as_rows(model.head, features, logits))
         draws, posterior = self.backend.solve(field, self.noise)
-        probs = self.head.space.to_probs(draws.mean(1)) if posterior is None else posterior.mean(1)
-        like = self.like
-        return tuple(
-            _outputs(
-                Result(like.attributes, like.settings, like.decision, probs, draws, None, {})
-            ).values()
-        )
+        probs = model.space.to_probs(draws.mean(1)) if posterior is None else posterior.mean(1)
+        return tuple(_outputs(_like(self.like, probs, draws)).values())
+
+
+def _like(result: Result, probs: Tensor, draws: Tensor) -> Result:
+    return Result(result.attributes, result.settings, result.decision, probs, draws, None, {})
 
 
 def _outputs(result: Result) -> dict[str, Tensor]:
@@ -109,18 +98,21 @@ def export(
     options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
     if options.solver == "dopri5":
         raise ValueError("dopri5 picks its own steps, so it cannot be exported: use heun")
+    planned = schedule(model.method, options.solver, options.steps, max(model.space.sizes))
+    check_limit("the number of evaluations", len(planned.level), MAX_EXPORTED_EVALUATIONS)
     plain = model
     if any(not w.is_cpu or w.dtype is not torch.float32 for w in model.parameters()):
         plain = copy.deepcopy(model).to("cpu", torch.float32)
     inputs = _examples(plain, images, head_only)
-    encoded = [*inputs.values()] if head_only else _encode(plain, inputs["images"], traced=True)
-    expected = draw_features(plain, *encoded, options, backend="torch", precision="float32")
-    expected.decision = draw_features(model, *(t[:0] for t in encoded), options).decision
+    features, logits = inputs.values() if head_only else _encode(plain, inputs["images"])
+    expected = draw_features(plain, features, logits, options, backend="torch", precision="float32")
+    expected.decision = draw_features(model, features[:0], logits[:0], options).decision
     if model.calibration and not expected.calibration:
         warnings.warn(f"the file has no output `accepted`, as {expected.decision}", stacklevel=2)
 
     outputs = _outputs(expected)
-    whole, pair = _Whole(plain, options, expected, head_only), {k: t[:2] for k, t in inputs.items()}
+    noise = shared_noise(options.n, model.space.width, options.seed, torch.device("cpu"))
+    whole, pair = _Whole(plain, planned, noise, expected), {k: t[:2] for k, t in inputs.items()}
     try:
         graph = tracing.to_onnx(whole, pair, list(outputs))
     except RuntimeError as error:
@@ -134,24 +126,16 @@ def export(
 
 
 def _unexportable(error: Exception) -> ValueError:
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     return ValueError(f"the classifier cannot be exported: {cause}. The head alone can (head_only)")
 
 
-def _encode(model: Model, pixels: Tensor, traced: bool) -> list[Tensor]:
+def _encode(model: Model, pixels: Tensor) -> list[Tensor]:
     try:
-        parts = [
-            (tracing.reference if traced else _eager)(model, part)
-            for part in pixels.split(model.batch_size())
-        ]
+        parts = [tracing.reference(model, part) for part in pixels.split(model.batch_size())]
     except Unfit as error:
         raise _unexportable(error) from error
     return list(map(torch.cat, zip(*parts, strict=True)))
-
-
-@torch.no_grad()
-def _eager(model: Model, pixels: Tensor) -> tuple[Tensor, ...]:
-    return model.encode(model.prepare(pixels))
 
 
 def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str, Tensor]:
@@ -163,7 +147,7 @@ def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str,
         widths = (head.feature_width, model.space.width)
         rows = [torch.randn(PROBES, width, generator=generator, device="cpu") for width in widths]
         if own is not None:
-            encoded = as_rows(head, *_encode(model, own, traced=False))
+            encoded = as_rows(head, *Eager(model)(own))
             rows = list(map(torch.cat, zip(rows, encoded, strict=True)))
         return dict(zip(("features", "logits"), rows, strict=True))
     if preprocess is None:
@@ -191,9 +175,7 @@ def _describe(graph: bytes, model: Model, options: Options, like: Result, head_o
     for output, tensor in zip(proto.graph.output, _outputs(like).values(), strict=True):
         for axis, size in zip(output.type.tensor_type.shape.dim[1:], tensor.shape[1:], strict=True):
             axis.dim_value = size
-    for node in proto.graph.node:
-        node.doc_string = ""  # which would name files on this machine
-    return proto.SerializeToString()
+    return sessions.without_paths(proto).SerializeToString()
 
 
 def _compare(
@@ -208,23 +190,17 @@ def _compare(
         gaps = {name: (ours[name] - outputs[name]).abs() for name in ("probs", "draws")}
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise _unexportable(error) from error
-    error, close = gaps["probs"].max().item(), (gaps["draws"] <= TOLERANCE).all(2).float().mean()
-    if not (error <= TOLERANCE and close >= CLOSE_DRAWS):
+    # A plain head that is not trained leaves draws in the hundreds, where float32 is coarser.
+    sizes = outputs["draws"].abs().amax(dim=2).clamp(min=1)
+    worst = gaps["probs"].max().item()
+    close = (gaps["draws"].amax(dim=2) <= TOLERANCE * sizes).float().mean()
+    if not (worst <= TOLERANCE and close >= CLOSE_DRAWS):
         raise ValueError(
-            f"the export was not kept: under ONNX Runtime its probs are {error:.1e} from "
+            f"the export was not kept: under ONNX Runtime its probs are {worst:.1e} from "
             f"sample's, and {close:.2%} of its draws are within {TOLERANCE}"
         )
     # Labels and decisions are held to the file's own numbers, as a tie may fall either way.
-    own = Result(
-        expected.attributes,
-        expected.settings,
-        expected.decision,
-        ours["probs"],
-        ours["draws"],
-        None,
-        {},
-    )
-    for name, tensor in _outputs(own).items():
+    for name, tensor in _outputs(_like(expected, ours["probs"], ours["draws"])).items():
         if not torch.allclose(tensor.float(), ours[name].float(), atol=TOLERANCE):
             raise ValueError(f"the export was not kept: its output {name!r} differs from sample's")
-    return Exported(list(inputs), list(outputs), count, error, close.item())
+    return Exported(list(inputs), list(outputs), count, worst, close.item())

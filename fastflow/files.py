@@ -1,5 +1,6 @@
 """Writes files whole or not at all."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -18,6 +19,12 @@ def atomic(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that killed writers left. Nobody else may be writing `path`."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.part"):
+        draft.unlink()
 
 
 def refuse_existing(path: Path, what: str) -> None:

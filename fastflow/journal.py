@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from fastflow.files import remove_drafts
+
 
 class Journal:
     """JSON lines: the job, and then for each answer its row, its image's stamp and its cells."""
@@ -61,6 +63,7 @@ def journal_for(out: Path, job: str, paths: Sequence[str]) -> Iterator[Journal]:
         raise FileExistsError(f"another process is writing {out}") from None
     try:
         with held:
+            remove_drafts(out)
             with path.open("a+b") as file:
                 yield Journal(file, job, paths)
             path.unlink()

@@ -5,6 +5,11 @@ MAX_FEATURE_WIDTH = 2**16  # the head's gates then take 300 MB
 MAX_INPUT_SIDE = 2048  # pixels; timm's largest models take 1,024
 MAX_RESIZE_SIDE = 2 * MAX_INPUT_SIDE
 
+MAX_DRAWS = 10**7  # of one image
+MAX_STEPS = 10_000
+MAX_KEPT_VALUES = 2**32  # of draws or paths in one result: 16 GB
+MAX_EXPORTED_EVALUATIONS = 256  # the ONNX graph has the head once for each
+
 MAX_CONFIG_BYTES = 2**22  # ImageNet's names take 40 kB
 MAX_WEIGHTS_BYTES = 2**35
 

@@ -14,6 +14,7 @@ from fastflow.backends.cpu import survive_forks
 from fastflow.checks import positive_integer
 from fastflow.classes import Classes, name_attributes
 from fastflow.encoders import Probed, is_encoder
+from fastflow.engines.int8 import Quantised
 from fastflow.forward import is_transformed, log_probs
 from fastflow.head import CONDITIONINGS, Head
 from fastflow.inputs.arrays import as_rows
@@ -92,6 +93,7 @@ class Model(nn.Module):
         self.method = METHODS[method](bool(anchored))
         self.feature_layer = feature_layer
         self.calibration: Calibration | None = None
+        self.quantised: Quantised | None = None
         # Digests of what `fit` was given, so that a guarantee is never set on the same images.
         self.seen = {
             name: torch.empty(0, dtype=torch.int64, device="cpu") for name in ("train", "val")

@@ -1,18 +1,26 @@
 """Labelled data after one pass through the classifier, for calibrating and evaluating."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from fastflow.classes import listed
+from fastflow.engines.runner import Runner
 from fastflow.inputs.arrays import check_values, is_arrays, labelled_rows
-from fastflow.inputs.datasets import Attributes, LabelledImages, Location
+from fastflow.inputs.datasets import Attributes, LabelledImages, Location, read_files
+from fastflow.inputs.tables import read_table
 from fastflow.model import Model
 from fastflow.training.batches import row_digests
 from fastflow.training.features import encode
 from fastflow.training.settings import Settings
+
+GroupColumns = str | Sequence[str] | Mapping[str, Sequence[object]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,12 @@ class Observed:
     labels: Tensor  # [images, attributes]
     digests: Tensor
     images: LabelledImages | None
+    made: dict[str, str]  # the classifier's engine and precision
+
+    def check_groups(self, cells: Mapping[str, Sequence[str]]) -> None:
+        count = len(self.labels)
+        if wrong := [column for column, own in cells.items() if len(own) != count]:
+            raise ValueError(f"{listed(wrong)} must have a value for each of {count} images")
 
     def among(self, model: Model, sets: Sequence[str]) -> np.ndarray:
         """Which images `fit` had in one of `sets`."""
@@ -37,15 +51,44 @@ def observe(
     *,
     progress: bool,
     attributes: Attributes | None = None,
+    backend: str = "auto",
+    precision: str = "auto",
 ) -> Observed:
     """`attributes` are the ones that the data has labels for: by default, all the model's."""
     attributes = attributes or model.attributes
     if is_arrays(data):
+        if precision == "int8":
+            raise ValueError('"int8" is a precision of the classifier, so it needs images')
         features, logits, labels = labelled_rows(model.measured_head(), attributes, "data", data)
-        observed = Observed(features, logits, labels, row_digests(features, logits), None)
+        observed = Observed(features, logits, labels, row_digests(features, logits), None, {})
     else:
         images = LabelledImages(data, attributes, label, file, root)
-        found = encode(model, images, Settings(progress=progress), shown=True)
-        observed = Observed(found.features[0], found.logits[0], found.labels, found.digests, images)
+        runner = Runner(model, images.count or 0, precision, backend)
+        found = encode(model, images, Settings(progress=progress), shown=True, runner=runner)
+        observed = Observed(
+            found.features[0], found.logits[0], found.labels, found.digests, images, runner.made
+        )
     check_values(model.head, observed.features, observed.logits)
     return observed
+
+
+def with_groups(
+    data: Any, columns: list[str], groups: GroupColumns, file: str | None, root: Location | None
+) -> tuple[Any, dict[str, list[str]]]:
+    """The data, and the text of each group column."""
+    if isinstance(groups, Mapping):
+        given = {
+            name: read_table(pd.DataFrame({name: _values(own)}), []) for name, own in groups.items()
+        }
+        return data, {name: table.column(name) for name, table in given.items()}
+    names = [groups] if isinstance(groups, str) else list(groups)
+    if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
+        files = read_files(data, list(dict.fromkeys([*columns, *names])), file, root)
+        return files, {name: files.columns[name] for name in names}
+    if names:
+        raise ValueError("only a table has columns: pass groups as a dict of each image's values")
+    return data, {}
+
+
+def _values(given: Any) -> Any:
+    return given.tolist() if isinstance(given, Tensor) else given

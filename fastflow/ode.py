@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastflow.backends.adaptive import TOLERANCE
+from fastflow.captures import replayed
 from fastflow.checks import positive_integer
 from fastflow.extras import require
-from fastflow.replay import replayed
 from fastflow.solvers import check_solver, tabulate
 
 State = TypeVar("State", Tensor, tuple[Tensor, ...])

@@ -11,8 +11,10 @@ from torch import Tensor
 from fastflow.backends.reference import Field, Reference, evaluations
 from fastflow.checks import positive_integer
 from fastflow.engines.runner import encode_images
+from fastflow.head import WIDTHS
 from fastflow.inputs.arrays import as_rows, check_values
 from fastflow.inputs.images import Images
+from fastflow.limits import MAX_KEPT_VALUES, MAX_STEPS, check_limit
 from fastflow.model import Model
 from fastflow.noise import shared_noise
 from fastflow.program import fold
@@ -54,9 +56,13 @@ def trajectories_features(
     head, device, classes = model.measured_head(), model.device, max(model.space.sizes)
     features, logits = (t.detach().to(device).float() for t in as_rows(head, features, logits))
     check_values(head, features, logits)
-    planned = schedule(head.method, solver, positive_integer("steps", steps), classes)
+    n, steps = positive_integer("n", n), positive_integer("steps", steps, MAX_STEPS)
+    # Paths are not cut into parts, so the head's widest layer is in memory for every draw.
+    size = len(features) * n * (steps * model.space.width + max(WIDTHS))
+    check_limit("the size of these paths in numbers", size, MAX_KEPT_VALUES // 8)
+    planned = schedule(head.method, solver, steps, classes)
     backend = Reference(fold(head, planned), device, "float32")
-    noise = shared_noise(positive_integer("n", n), model.space.width, seed, device)
+    noise = shared_noise(n, model.space.width, seed, device)
     with torch.autocast(device.type, enabled=False):
         field = Field(backend.program, features, logits)
         states = [y for y, _ in evaluations(field, noise, backend.table)]

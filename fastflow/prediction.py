@@ -66,8 +66,8 @@ def predict(
             parts = cluster.answers(model, wanted, workers=workers, **placement, **options)
         else:
             parts = bulk.answers(model, wanted, workers=workers or 0, **options)
-        shown = {"initial": len(paths) - len(rows), "total": len(paths), "unit": "img"}
-        bar = tqdm(rows, "predict", disable=not progress or None, **shown)
+        done, hidden = len(paths) - len(rows), not progress or None
+        bar = tqdm(rows, "predict", len(paths), initial=done, unit="img", disable=hidden)
         with closing(parts), bar:
             found = (row for p in parts for row in zip(p.errors, *p.columns.values(), strict=True))
             for row, (error, *cells) in zip(bar, found, strict=True):
@@ -79,7 +79,7 @@ def predict(
 
     if not isinstance(out, Path):
         rows = ((names[row], *(cells or blank)) for row, cells in answer(range(len(paths))))
-        outputs.print_csv(out, types, rows)  # type: ignore[arg-type]
+        outputs.print_csv(out, types, rows)
         return failures
     write = outputs.write_parquet if outputs.is_parquet(out) else outputs.write_csv
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,8 @@
 """`sample` and `sample_features`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -18,11 +19,12 @@ from fastflow.engines.runner import Runner
 from fastflow.head import Head
 from fastflow.inputs.arrays import as_rows
 from fastflow.inputs.images import Images, as_items, read_batches
+from fastflow.limits import MAX_DRAWS, MAX_STEPS
 from fastflow.methods import Method
 from fastflow.model import Model
 from fastflow.noise import Noise, noise_source, shared_noise
 from fastflow.plans import Plan, plan
-from fastflow.result import Decision, Result, Settings
+from fastflow.result import Decision, Result
 from fastflow.scores import FROM_DRAWS
 from fastflow.snapshots import weight_digest
 from fastflow.solvers import DEFAULT_STEPS
@@ -55,8 +57,8 @@ class Options(NamedTuple):
         seed = usual.get("seed", 0) if seed is None else seed
         if not (type(seed) is int or isinstance(seed, Integral)) or not 0 <= seed < 2**63:
             raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
-        steps = steps if steps is None else positive_integer("steps", steps)
-        return cls(positive_integer("n", n), solver, steps, int(seed))
+        steps = steps if steps is None else positive_integer("steps", steps, MAX_STEPS)
+        return cls(positive_integer("n", n, MAX_DRAWS), solver, steps, int(seed))
 
 
 def sample(
@@ -104,8 +106,7 @@ def sample(
     encoded = chain(first, (runner(batch, tail) for batch in pixels))
     rows = ((*as_rows(head, *batch[:2]), *batch[2:]) for batch in encoded)
     result = _draw(model, planned, rows, len(items), options, noise, keep_draws, precision)
-    made = {"engine": runner.engine, "precision": runner.precision or result.precision}
-    result.settings = Settings(**vars(result.settings) | made)
+    result.settings = replace(result.settings, **runner.made)
     return result
 
 
@@ -114,7 +115,7 @@ def _tail(head: Head, planned: Plan, options: Options, noise: Noise, runner: Run
     n, width = options.n, head.space.width
     shared = isinstance(noise, str) and noise == "shared"
     small = n * width * min(runner.size, runner.left) <= CALL_VALUES
-    if not (shared and small and runner.fast) or type(planned.backend) is Adaptive:
+    if not (shared and small and runner.variant) or type(planned.backend) is Adaptive:
         return None
     table = None
 
@@ -148,6 +149,19 @@ def sample_features(
         raise ValueError('"int8" is a precision of the classifier, which sample_features skips')
     options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
     return draw_features(model, features, logits, options, noise, backend, precision, keep_draws)
+
+
+def summariser(
+    model: Model,
+    n: int | None = None,
+    solver: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    **how: Any,
+) -> Callable[[Tensor, Tensor], Result]:
+    """From features and logits to a result with no draws, under `sample`'s options."""
+    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    return partial(draw_features, model, options=options, keep_draws=False, **how)
 
 
 def draw_features(

@@ -17,11 +17,13 @@ from torch import Tensor, nn
 
 from fastflow import architectures, backbone, cards, hub
 from fastflow.encoders import without_probe
+from fastflow.engines.int8 import Quantised
 from fastflow.files import atomic, refuse_existing
 from fastflow.inputs.configs import from_fields
 from fastflow.limits import MAX_CONFIG_BYTES, MAX_FEATURE_WIDTH, MAX_WEIGHTS_BYTES, check_limit
 from fastflow.model import Model
 from fastflow.scores import check_score
+from fastflow.snapshots import weight_digest
 from fastflow.thresholds import Calibration
 from fastflow.weights import cpu_copy, load_weights, plain_name
 
@@ -67,6 +69,10 @@ def describe(model: Model) -> dict[str, Any]:
 def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> None:
     folder = Path(location)
     tensors = model.state_dict() | {f"seen.{name}": rows for name, rows in model.seen.items()}
+    int8 = model.quantised
+    if int8 and int8.weights == weight_digest(model.require_classifier()):
+        tensors["int8.graph"] = torch.frombuffer(bytearray(int8.graph), dtype=torch.uint8)
+        tensors["int8.shape"] = torch.tensor(int8.shape, device="cpu")
     data = safetensors.torch.save({plain_name(name): cpu_copy(t) for name, t in tensors.items()})
     # The weights go under a name of their own. Replacing the config, which names them, is then
     # the one step that switches from the old model to the new.
@@ -120,9 +126,13 @@ def load(
     try:
         model = _assemble(config, weights, classifier)
         model.seen = {name: weights.pop(f"seen.{name}").clone() for name in model.seen}
+        graph, shape = weights.pop("int8.graph", None), weights.pop("int8.shape", None)
         for name, tensor in model.state_dict(keep_vars=True).items():
             tensor.data = tensor.data.to(weights.get(plain_name(name), tensor).dtype)
         load_weights(model, weights, MISFIT)
+        if graph is not None and shape is not None:
+            own = weight_digest(model.require_classifier())
+            model.quantised = Quantised(graph.numpy().tobytes(), tuple(shape.tolist()), own)
     except architectures.FAILURES as error:
         cause = f"a field is missing: {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {path}: {cause}") from error

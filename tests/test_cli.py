@@ -58,7 +58,7 @@ def test_predict_marks_a_bad_image_and_goes_on(photos, trained, tmp_path, capsys
     assert run("predict", trained, tmp_path, photos / "val/blue/0.png") == 3
     output = capsys.readouterr()
     assert [row["label"] for row in rows(output.out)] == ["", "red", "blue"]
-    assert "a.jpg" in output.err and "1 of 3 images failed" in output.err
+    assert "a.jpg" in output.err and "1 of the images failed" in output.err
 
 
 def test_text_stays_text_in_a_spreadsheet(photos, trained, tmp_path, monkeypatch, capsys):
@@ -154,7 +154,7 @@ def test_several_labels_with_diffusion_and_lora(photos, tmp_path, capsys):
     data = [tmp_path / "t.csv", "--root", photos, "--label", "colour", "--label", "size"]
     options = ["--from-scratch", "--epochs", 2, "--method", "edm", "--finetune", "lora"]
     assert run("train", *data, *SMALL[:4], *options, "--out", tmp_path / "m") == 0
-    assert len(list((tmp_path / "m").iterdir())) == 2 and "size, on" in capsys.readouterr().out
+    assert len(list((tmp_path / "m").iterdir())) == 3 and "size, on" in capsys.readouterr().out
     image = photos / "val/red/1.png"
     assert run("predict", tmp_path / "m", image, "--solver", "dopri5", "-n", 2) == 0
     assert rows(capsys.readouterr().out)[0]["size_label"] in ("big", "small")

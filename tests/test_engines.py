@@ -109,6 +109,15 @@ def test_what_a_trace_would_get_wrong_stays_eager(kind, eager_to_prepare, capfd)
     assert capfd.readouterr() == ("", "")
 
 
+def test_an_engine_that_fails_later_gives_way(monkeypatch):
+    model, images = tiny_model(), pixels(5)
+    fastflow.optimize(model)
+    monkeypatch.setattr(runtime.Runtime, "_run", None)
+    result = fastflow.sample(model, images, precision="float32")
+    assert result.engine == "torch"
+    torch.testing.assert_close(result.probs, eager(model, images))
+
+
 CHANGES = {
     "a weight": lambda net: net.fc.weight.data.mul_(-3),
     "a buffer": lambda net: net.body[1].running_mean.add_(1),

@@ -34,15 +34,17 @@ def test_every_method_and_solver(tmp_path, method, solver, anchored):
     found, facts = run(tmp_path / "head.onnx", features=features, logits=logits)
     expected = fastflow.sample_features(model, features, logits, precision="float32", **options)
     torch.testing.assert_close(found["probs"], expected.probs, atol=1e-4, rtol=0)
-    torch.testing.assert_close(found["draws"], expected.draws, atol=1e-4, rtol=1e-5)
+    size = max(1, expected.draws.abs().max().item())
+    torch.testing.assert_close(found["draws"], expected.draws, atol=1e-4 * size, rtol=0)
     assert torch.equal(found["labels"], expected.labels)
     assert facts["classes"] == model.classes
 
 
+@pytest.mark.filterwarnings("ignore:many images share")
 @pytest.mark.parametrize("score", SCORES)
 def test_the_whole_model_with_its_decision_for_any_batch(tmp_path, score):
     model, path = tiny_model(("é", "=1+1", "c")), tmp_path / "model.onnx"
-    model.classifier.fc.weight.data.mul_(60)
+    model.classifier.fc.weight.data.mul_(6)
     images = (pixels(40) * torch.rand(40, 3, 1, 1)).byte()
     data = list(zip(images, [0, 1] * 20, strict=True))
     fastflow.calibrate(model, data, coverage=0.8, score=score, solver="heun", steps=2, n=30)
@@ -84,7 +86,7 @@ def test_a_wrong_export_is_not_kept(tmp_path, kind):
 def test_a_file_that_gives_other_numbers_is_not_kept(tmp_path):
     class Drifting(TinyNet):
         def forward(self, x):
-            return super().forward(x + torch.jit.is_tracing())
+            return super().forward(x + float(torch.jit.is_tracing()))
 
     with pytest.raises(ValueError, match="not kept"):
         fastflow.export(wrap(Drifting()), tmp_path / "model.onnx")

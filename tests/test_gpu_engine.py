@@ -119,7 +119,7 @@ def test_families_give_the_right_answer(name):
 def test_the_head_runs_in_the_graph_and_sizes_are_padded():
     model = wrap(TinyNet())
     fastflow.optimize(model)
-    engine = runner.Runner(model, 1).prepare((3, 16, 16)).engine
+    engine = runner.Runner(model, 1).prepare((3, 16, 16))
     engine.graphs.clear()
     batches = [pixels(count) for count in (17, 18, 17)]
     results = [fastflow.sample(model, images, solver="heun") for images in batches]

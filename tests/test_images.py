@@ -145,3 +145,11 @@ def test_a_damaged_file_is_named(tmp_path, keep):
 def test_bad_images_are_named(images, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fastflow.sample(tiny_model(), images)
+
+
+@pytest.mark.parametrize("size", [(30, 700), (700, 30)])
+def test_a_long_image_is_cropped_as_torchvision_does_it(size):
+    transform = transforms.Compose([transforms.Resize(18), transforms.CenterCrop(16)])
+    expected = transforms.functional.pil_to_tensor(transform(picture(*size)))
+    found = read_image(picture(*size), fastflow.Preprocess(16, [0] * 3, [1] * 3, 18))
+    assert (found.int() - expected).abs().max() <= 1

@@ -8,7 +8,7 @@ from torch import nn
 from torchdiffeq import odeint
 
 import fastflow
-from fastflow import replay
+from fastflow import captures
 
 NAMES = {"euler": "euler", "heun": "heun2"}
 
@@ -119,7 +119,7 @@ def test_what_a_graph_depends_on():
     net, condition = Field(), torch.ones(2, 3)
 
     def key(times=(0.0, 1.0)):
-        return replay.Reads(partial(lambda t, x: net(t, x) + condition, torch.tensor(times))).key
+        return captures.Reads(partial(lambda t, x: net(t, x) + condition, torch.tensor(times))).key
 
     keys = [key()]
     condition.mul_(2)  # a graph reads these where they are

@@ -2,34 +2,28 @@
 
 import base64
 import io
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from PIL import Image
-from torch import Tensor
 
 from fastflow.audit.groups import Groups
 from fastflow.audit.report import Report
 from fastflow.audit.section import Auditor, Section, named_sets
 from fastflow.audit.tally import Predictions
 from fastflow.classes import listed, spelling
-from fastflow.inputs.datasets import Attributes, Location, label_columns, read_files
+from fastflow.inputs.datasets import Attributes, Location, label_columns
 from fastflow.inputs.images import read_batch
-from fastflow.inputs.tables import read_table
 from fastflow.model import Model
-from fastflow.observations import Observed, observe
+from fastflow.observations import GroupColumns, Observed, observe, with_groups
 from fastflow.result import Result
-from fastflow.sampling import sample_features
+from fastflow.sampling import summariser
 from fastflow.thresholds import COVERAGE
 from fastflow.training.validation import is_untrained
 
 THUMBNAIL_SIDE = 112
-
-GroupColumns = str | Sequence[str] | Mapping[str, Sequence[object]]
 
 
 def evaluate(
@@ -70,15 +64,15 @@ def evaluate(
     for attribute, classes in attributes.items():
         auditor.positive_class(attribute, classes)
     # Every table is read first, so that a mistake in the last does not wait for the others.
-    sets = {n: _with_groups(d, columns, groups, file, root) for n, d in named_sets(data).items()}
-    sections = []
+    sets = {n: with_groups(d, columns, groups, file, root) for n, d in named_sets(data).items()}
+    sections, summarise = [], summariser(model, **options)
+    how = {name: options[name] for name in ("backend", "precision") if name in options}
     for name, (source, cells) in sets.items():
-        seen = observe(model, source, columns, file, root, progress=progress, attributes=attributes)
-        if wrong := [column for column, own in cells.items() if len(own) != len(seen.labels)]:
-            raise ValueError(
-                f"{listed(wrong)} must have a value for each of {len(seen.labels)} images"
-            )
-        result = sample_features(model, seen.features, seen.logits, keep_draws=False, **options)
+        seen = observe(
+            model, source, columns, file, root, progress=progress, attributes=attributes, **how
+        )
+        seen.check_groups(cells)
+        result = summarise(seen.features, seen.logits)
         for i, (attribute, column) in enumerate(zip(attributes, columns, strict=True)):
             rows = np.flatnonzero(seen.labels[:, i] >= 0)
             if not len(rows):
@@ -94,7 +88,7 @@ def evaluate(
     about = {
         "method": model.method.name,
         "anchored": model.method.anchored,
-        **vars(result.settings),
+        **vars(result.settings) | seen.made,
     }
     return Report(sections, about | {"resamples": resamples})
 
@@ -104,28 +98,6 @@ def audited(model: Model, label: str | Sequence[str] | None) -> Attributes:
     spelt = set(map(spelling, names))
     some = {name: classes for name, classes in model.attributes.items() if spelling(name) in spelt}
     return some if len(some) == len(names) else model.attributes
-
-
-def _with_groups(
-    data: Any, columns: list[str], groups: GroupColumns, file: str | None, root: Location | None
-) -> tuple[Any, dict[str, list[str]]]:
-    """The data, and the text of each group column."""
-    if isinstance(groups, Mapping):
-        given = {
-            name: read_table(pd.DataFrame({name: _values(own)}), []) for name, own in groups.items()
-        }
-        return data, {name: table.column(name) for name, table in given.items()}
-    names = [groups] if isinstance(groups, str) else list(groups)
-    if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
-        files = read_files(data, list(dict.fromkeys([*columns, *names])), file, root)
-        return files, {name: files.columns[name] for name in names}
-    if names:
-        raise ValueError("only a table has columns: pass groups as a dict of each image's values")
-    return data, {}
-
-
-def _values(given: Any) -> Any:
-    return given.tolist() if isinstance(given, Tensor) else given
 
 
 def _systems(

@@ -8,7 +8,6 @@ import pandas as pd
 from fastflow import __version__
 from fastflow.audit import findings
 from fastflow.audit.pages import Document, records, render
-from fastflow.audit.pages import check_destination as check_destination
 from fastflow.audit.section import Section
 
 if TYPE_CHECKING:

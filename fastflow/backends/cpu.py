@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.backends import openmp
 from fastflow.backends.base import Backend, Output
 from fastflow.program import Program
 
@@ -46,6 +47,7 @@ class Cpu(Backend):
             name: _array(tensor, torch.float64 if name in ("scale", "shift") else torch.float32)
             for name, tensor in program.tensors().items()
         }
+        self.evaluations = len(program.table)
         self.sampler = _cpu.Sampler(
             isa or _cpu.instruction_sets()[0],
             precision == "half",
@@ -57,8 +59,9 @@ class Cpu(Backend):
         )
 
     def run(self, features: Tensor, logits: Tensor, noise: Tensor) -> Output:
+        threads = openmp.threads_for(features.shape[0] * noise.shape[-2] * self.evaluations)
         draws, mean, finite = self.sampler.run(
-            features.numpy(), logits.numpy(), noise.numpy(), torch.get_num_threads()
+            features.numpy(), logits.numpy(), noise.numpy(), threads
         )
         return torch.from_numpy(draws), torch.from_numpy(mean), not finite
 

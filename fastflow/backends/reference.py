@@ -23,7 +23,7 @@ class Field:
     def __init__(self, program: Program, features: Tensor, logits: Tensor) -> None:
         self.program = p = program
         self.log_prior = p.space.log_softmax(logits * p.inverse_temperature)[:, None]
-        normalised = layer_norm(features, features.shape[1:], eps=NORM_EPS)
+        normalised = layer_norm(features, [int(features.shape[1])], eps=NORM_EPS)
         self.gates = linear(normalised, p.gate_weight, p.gate_bias)[:, None]
         self.from_prior = linear(self.log_prior.exp(), p.prior_weight)
 

@@ -3,20 +3,17 @@
 from argparse import Namespace
 
 from fastflow.calibration import calibrate
-from fastflow.cli.common import pick_device, sampling_options
-from fastflow.storage import check_destination, load
+from fastflow.cli.common import destination, pick_device, sampling_options
+from fastflow.storage import load
 
 
 def run(args: Namespace) -> None:
     model = load(args.model, device=pick_device(args.device))
-    if args.out:
-        check_destination(args.out, args.overwrite)
-    elif model.calibration and not args.overwrite:
-        raise FileExistsError(f"{args.model} has a threshold: pass --overwrite to replace it")
+    out = destination(args, "a threshold" if model.calibration else None)
     names = ("label", "file", "root", "coverage", "risk", "delta", "score")
     options = {name: getattr(args, name) for name in names} | sampling_options(args)
     done = calibrate(model, args.data, progress=not args.quiet, **options)
-    model.save(args.out or args.model, overwrite=True)
+    model.save(out, overwrite=True)
     for attribute, *values in zip(
         model.attributes, done.thresholds, done.coverage, done.images, strict=True
     ):
@@ -27,4 +24,4 @@ def run(args: Namespace) -> None:
             f"With probability {1 - args.delta:.4g}, at most {args.risk:.2%} of accepted "
             "predictions on images like these are wrong. That holds overall, not for each group."
         )
-    print(f"saved to {args.out or args.model}")
+    print(f"saved to {out}")

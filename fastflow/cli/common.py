@@ -2,14 +2,17 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastflow import hub
 from fastflow.metrics import aurc, distinct_bins
 from fastflow.model import Model
 from fastflow.sampling import sample_features
+from fastflow.storage import check_destination
 from fastflow.training.features import Encoded
 
 
@@ -18,6 +21,18 @@ def pick_device(name: str | None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"--device {name}: torch finds no such GPU")
     return device
+
+
+def destination(args: Namespace, taken: str | None) -> Path:
+    """Where a command that adds to a model saves it. `taken` is what it would replace in place."""
+    if args.out:
+        check_destination(args.out, args.overwrite)
+        return args.out
+    if hub.repository(args.model):
+        raise ValueError(f"{args.model} is on the Hub: name a folder to save it in with --out")
+    if taken and not args.overwrite:
+        raise FileExistsError(f"{args.model} has {taken}: pass --overwrite to replace it")
+    return Path(args.model)
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from fastflow.audit.evaluate import evaluate
-from fastflow.audit.report import check_destination
+from fastflow.audit.pages import check_destination
 from fastflow.calibration import calibrate
 from fastflow.engines.runner import encode_images
 from fastflow.inputs.datasets import LabelledImages

@@ -63,7 +63,11 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("the classifier")
     add = group.add_argument
-    add("--backbone", default="resnet18.a1_in1k", help="a timm model (default: %(default)s)")
+    add(
+        "--backbone",
+        default="resnet18.a1_in1k",
+        help="of timm, torchvision:NAME, or a transformers id or folder (default: %(default)s)",
+    )
     start = group.add_mutually_exclusive_group().add_argument
     start("--linear-probe", action="store_true", help="train only its last layer")
     start("--weights", type=Path, metavar="FILE", help="your trained classifier: train only a head")
@@ -144,7 +148,7 @@ def _sampling_options(parser: argparse.ArgumentParser, backends: bool) -> None:
 
 def _calibrate_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, help="a saved model's folder")
+    add("model", help="a saved model's folder, or its id on the Hub")
     add("data", type=Path, help="a label table, or a folder with one subfolder per class")
     add("--label", action="append", metavar="COLUMN", help="default: as in training")
     target = parser.add_mutually_exclusive_group().add_argument
@@ -152,6 +156,7 @@ def _calibrate_options(parser: argparse.ArgumentParser) -> None:
     target("--risk", type=float, help="the most errors among accepted images, such as 0.05")
     add("--delta", type=float, default=0.05, help="the chance that --risk fails (default: 0.05)")
     add("--score", default="confidence", help="confidence, entropy, votes, interval or ttest")
+    add("--precision", default="auto", help="int8, for a threshold that holds under it")
     add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
     _sampling_options(parser, backends=False)
     _common_options(parser)
@@ -176,7 +181,7 @@ def _evaluate_options(parser: argparse.ArgumentParser) -> None:
 
 def _quantize_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, help="a saved model's folder")
+    add("model", help="a saved model's folder, or its id on the Hub")
     add("data", type=Path, help="a label table, or a folder with one subfolder per class")
     add("--label", action="append", metavar="COLUMN", help="default: as in training")
     add("--group", action="append", metavar="COLUMN", help="also compare within these groups")

@@ -30,6 +30,11 @@ class Unfit(ValueError):
     """An engine would not compute what the classifier does."""
 
 
+def first_line(error: Exception) -> str:
+    """A tracer's message goes on for pages."""
+    return str(error).strip().partition("\n")[0] or repr(error)
+
+
 def probes(model: Model, shape: Shape, count: int = 3) -> Tensor:
     """Images, from smooth to sharp. They are not the job's, so no job decides for another."""
     generator = torch.Generator().manual_seed(0)

@@ -98,7 +98,8 @@ def _fold_norms(module: fx.GraphModule) -> None:
         if any(node is not None and _constant(module, node) is None for node in nodes):
             continue
         weight, *rest = (_constant(module, node) for node in nodes)
-        bias, mean, variance, gain, shift = (t if t is None else t.float() for t in rest)
+        wide: list[Any] = [t if t is None else t.float() for t in rest]
+        bias, mean, variance, gain, shift = wide
         folded = fuse_conv_bn_weights(weight.float(), bias, mean, variance, own["eps"], gain, shift)
         for position, value in enumerate(folded, start=1):
             _set_constant(module, conv, position, value.detach().to(weight.dtype))
@@ -111,7 +112,7 @@ def _fold_norms(module: fx.GraphModule) -> None:
 def _fuse_activations(module: fx.GraphModule) -> None:
     """Convolution → ReLU and convolution → add → ReLU each become one cuDNN call."""
     for conv in _calls(module, aten.conv2d.default):
-        x, weight, bias, *geometry, groups = conv.args
+        x, weight, bias, *geometry, groups = _arguments(conv).values()
         if groups != 1 or conv.meta["val"].ndim != 4:
             continue  # torch's own depthwise kernels are the faster ones
         geometry = [list(pair) * (2 // len(pair)) for pair in geometry]

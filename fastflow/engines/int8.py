@@ -83,7 +83,7 @@ def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
             )
         finally:
             logging.root.removeHandler(quiet)
-        return narrow.read_bytes()
+        return sessions.without_paths(onnx.load(narrow)).SerializeToString()
 
 
 def _worth_it(graph: Any) -> list[str]:

@@ -11,6 +11,7 @@ from fastflow import graphs
 from fastflow.engines import fusion, tracing
 from fastflow.engines.base import NARROW, Encoded, Shape, check, probes
 from fastflow.model import Model
+from fastflow.snapshots import Snapshot
 
 # Batches are padded to a size of four significant bits: 48 sizes up to 256, with 4% to spare on
 # average. The graphs share one pool of memory, and the oldest goes when there are too many.
@@ -39,8 +40,8 @@ class Replay:
         dtype = torch.float16 if half else torch.float32
         with torch.inference_mode(False), torch.no_grad():
             self.module = fusion.fuse(model, model.prepare(pixels[:2]), dtype, stem)
-        self.shape, self.device, self.most = shape, model.device, padded_size(model.batch_size())
-        self.inputs: dict[torch.dtype, Tensor] = {}
+        self.shape, self.device = shape, model.device
+        self.inputs: dict[tuple[int, torch.dtype], Tensor] = {}
         self.graphs: dict[Hashable, Any] = {}
         self.recorder = graphs.Recorder(self.device)
         self.lock = threading.Lock()
@@ -48,12 +49,12 @@ class Replay:
         check(model, self, model.prepare(pixels), right, NARROW)
 
     def __call__(self, pixels: Tensor) -> Encoded:
-        return self.launch(pixels, None, lambda: True) or ()
+        return self.launch(pixels, None, None) or ()
 
     def launch(
-        self, pixels: Tensor, tail: Tail | None, valid: Callable[[], bool]
+        self, pixels: Tensor, tail: Tail | None, made_from: Snapshot | None
     ) -> Encoded | None:
-        """None if a number overflowed or the answer is not `valid`, which is asked meanwhile."""
+        """None if a number overflowed or `made_from`, which is checked meanwhile, is stale."""
         count = len(pixels)
         dtype = torch.float32 if pixels.is_floating_point() else pixels.dtype
         key = (padded_size(count), dtype, tail and tail.key)
@@ -63,16 +64,18 @@ class Replay:
             replay()
             with torch.inference_mode(False):
                 *found, total = (output[:count].clone() for output in outputs)
+            current = made_from is None or made_from.is_current()
             # Reading the total waits for the device, after which the buffers are free again.
-            return tuple(found) if valid() & bool(total.cpu().isfinite().all()) else None
+            return tuple(found) if total.cpu().isfinite().all() and current else None
 
     def _record(self, key: tuple[int, torch.dtype, Hashable], tail: Tail | None) -> Any:
         size, dtype, _ = key
-        if dtype not in self.inputs:
-            self.inputs[dtype] = torch.zeros(
-                self.most, *self.shape, dtype=dtype, device=self.device
+        room = 1 << (size - 1).bit_length()
+        if (room, dtype) not in self.inputs:
+            self.inputs[room, dtype] = torch.zeros(
+                room, *self.shape, dtype=dtype, device=self.device
             )
-        inputs = self.inputs[dtype][:size]
+        inputs = self.inputs[room, dtype][:size]
 
         def run() -> Encoded:
             with torch.autocast(self.device.type, enabled=False):

@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastflow import backends, snapshots
 from fastflow.engines import costs, runtime, tracing
-from fastflow.engines.base import Encoded, Engine, Shape, Unfit
+from fastflow.engines.base import Encoded, Engine, Shape, Unfit, first_line
 from fastflow.engines.eager import Eager, holds_in_half
 from fastflow.engines.replay import Replay, Tail
 from fastflow.inputs.images import Images, as_items, read_batches
@@ -23,16 +24,30 @@ TASKS = 4  # for each thread in a batch, so that the wait for the last is a smal
 log = logging.getLogger("fastflow")
 
 
+class Variant(NamedTuple):
+    """What an engine is built for, beside its classifier and the shape of an image."""
+
+    precision: str  # "half" is only asked for: the classifier must also hold in it
+    stem: bool = False
+    threads: int = 0
+    few: bool = False
+    process: int = 0
+
+
 @dataclass
 class Slot:
     """One kind of input to one classifier."""
 
-    half: bool
+    half: bool = False
     engine: Engine | None = None
     refusal: str | None = None  # why there will be none
     work: costs.Work | None = None
     images: int = 0  # that eager torch has run so far
     batches: int = 0
+
+    def refuse(self, error: Exception) -> None:
+        self.refusal, self.engine = first_line(error), None
+        log.info("the classifier runs in eager torch: %s", self.refusal)
 
 
 class Runner:
@@ -46,108 +61,131 @@ class Runner:
         self.model, self.left, self.classifier = model, count, model.require_classifier()
         weight = next(self.classifier.parameters(), None)
         device = model.device if weight is None else weight.device
-        self.on_gpu, self.int8 = device.type == GPU, precision == "int8"
-        if self.int8 and device.type != "cpu":
+        self.on_gpu, on_cpu = device.type == GPU, device.type == "cpu"
+        self.size = model.batch_size() if count > 1 else 1
+        self.variant: Variant | None = None  # for the classifier as its user set it up
+        self.made: dict[str, Any] = {}  # how the last batch ran, as fields of a result's settings
+
+        int8 = precision == "int8"
+        plain = backend == "torch" or precision == "float64"
+        plain = plain or weight is None or weight.dtype is not torch.float32
+        if int8 and not on_cpu:
             raise ValueError(f'precision="int8" runs on the CPU, and the model is on {device}')
-        # A classifier in another precision than float32 runs as its user set it up.
-        ordinary = weight is not None and weight.dtype is torch.float32
-        self.fast = self.int8 or (
-            ordinary
-            and (self.on_gpu or device.type == "cpu")
-            and backend != "torch"
-            and precision != "float64"
-        )
-        self.size = model.batch_size()
-        self.variant: tuple[object, ...]
-        if self.on_gpu:
+        if self.on_gpu and not plain:
             # The stem is a Triton kernel, which "auto" passes over as long as it does the head's.
             triton = backends.BACKENDS["triton"]
-            wanted = backend != "auto" or triton.verified
-            self.variant = (precision in ("auto", "half"), wanted and not triton.missing(device))
-        else:
+            stem = (backend != "auto" or triton.verified) and not triton.missing(device)
+            self.variant = Variant("float32" if precision == "float32" else "half", stem)
+        elif on_cpu and (int8 or not plain):
             threads = torch.get_num_threads()
             few = threads > 1 and count < 2 * threads
-            # A forked child has none of a session's threads.
-            self.variant = (self.int8, threads, few and os.getpid())
-            self.size = max(self.size, min(self.size * TASKS * threads // 2, 1024))
-        # How the last batch ran.
-        self.engine, self.precision = Eager.name, None if not self.int8 else "int8"
+            # A forked child has none of the threads that a session for few images has.
+            self.variant = Variant(
+                "int8" if int8 else "float32", False, threads, few, few * os.getpid()
+            )
+            self.size = min(self.size * TASKS * threads // 2, 1024)
 
     def __call__(self, pixels: Tensor, tail: Tail | None = None) -> Encoded:
         """The features and logits of what `read_batch` gives, and maybe the output of `tail`."""
         model, shape = self.model, tuple(pixels.shape[1:])
-        if not self.fast:
+        if self.variant is None:
+            self.made = {"engine": Eager.name}
             return Eager(model)(pixels)
-        key = (shape, model.preprocess, model.last_layer, model.feature_layer, *self.variant)
         # A graph starts at once. Whether its weights were current is found out while it runs.
-        known = snapshots.latest.get(self.classifier) if self.on_gpu else None
-        slot = known and known.kept.get(key)
-        if not (known and slot and slot.engine):
-            known, slot = None, self._slot(key, shape, len(pixels))
+        unchecked = snapshots.latest.get(self.classifier) if self.on_gpu else None
+        slot = unchecked and unchecked.kept.get(self._key(shape))
+        if not (slot and slot.engine):
+            unchecked, slot = None, self._slot(shape, len(pixels))
+        engine = slot.engine or Eager(model, slot.half)
+        try:
+            if isinstance(engine, Replay):
+                found = engine.launch(pixels, tail, unchecked)
+            else:
+                found = engine(pixels)
+        except Exception as error:
+            if isinstance(engine, Eager) or self.variant.precision == "int8":
+                raise
+            # It passed its check, but not for this batch.
+            slot.refuse(error)
+            return self(pixels)
+        if not found and unchecked and snapshots.snapshot(self.classifier) is not unchecked:
+            return self(pixels, tail)
+        if (
+            slot.half
+            and isinstance(engine, Eager)
+            and not all(t.isfinite().all() for t in found or ())
+        ):
+            found = None
         self.left -= len(pixels)
-        engine, found = slot.engine or Eager(model, slot.half), None
-        if isinstance(engine, Replay):
-            found = engine.launch(pixels, tail, known.is_current if known else lambda: True)
-            if known and found is None and snapshots.snapshot(self.classifier) is not known:
-                self.left += len(pixels)
-                return self(pixels, tail)
-        else:
-            found = engine(pixels)
-            if slot.half and not all(output.isfinite().all() for output in found):
-                found = None
-        self.engine, self.precision = engine.name, "half" if slot.half else self.precision
+        self.made = {"engine": engine.name}
+        if slot.half or self.variant.precision == "int8":  # or else the head's is the one to tell
+            self.made["precision"] = self.variant.precision
         return found or Eager(model)(pixels)  # after an overflow
 
-    def prepare(self, shape: Shape) -> Slot:
+    def prepare(self, shape: Shape) -> Engine:
         """Get the engine ready now, whatever it costs."""
-        model = self.model
-        key = (shape, model.preprocess, model.last_layer, model.feature_layer, *self.variant)
+        if self.variant is None:
+            raise Unfit(
+                "only a float32 classifier on a CPU or a CUDA GPU has a faster engine, and not "
+                'under backend="torch" or precision="float64"'
+            )
         with tracing.LOCK:
-            return self._slot(key, shape, None)
+            slot = self._slot(shape, None)
+        if slot.engine is None:
+            raise Unfit(f"the classifier runs in eager torch: {slot.refusal}")
+        return slot.engine
 
-    def _slot(self, key: object, shape: Shape, images: int | None) -> Slot:
-        known = snapshots.snapshot(self.classifier)
+    def _key(self, shape: Shape) -> Hashable:
+        model = self.model
+        return shape, model.preprocess, model.last_layer, model.feature_layer, self.variant
+
+    def _slot(self, shape: Shape, images: int | None) -> Slot:
+        assert self.variant is not None
+        known, key = snapshots.snapshot(self.classifier), self._key(shape)
         slot = known.kept.get(key)
         if slot is None:
-            slot = Slot(self.on_gpu and bool(self.variant[0]) and holds_in_half(self.model, shape))
-            if self.int8:
-                slot.engine = self._build(shape, False)
+            slot = Slot()
+            if self.variant.precision == "int8":
+                slot.engine = _int8(self.model, shape, self.variant)
+            elif tracing.has_hooks(self.classifier):  # which must not see made-up images either
+                slot.refusal = tracing.HOOKED
+            elif self.variant.precision == "half":
+                slot.half = holds_in_half(self.model, shape)
             known.keep(key, slot, MAX_SLOTS)
         if slot.engine or slot.refusal:
             return slot
         # A thread that finds another one preparing does not wait for it.
         if (images is None or self._pays(slot, shape)) and tracing.LOCK.acquire(blocking=False):
             try:
-                slot.engine = slot.engine or self._build(shape, slot.half)
+                slot.engine = slot.engine or self._build(shape, self.variant, slot.half)
             except Exception as error:  # tracers and runtimes have errors of every type
-                slot.refusal = str(error).strip().partition("\n")[0] or repr(error)
-                log.info("the classifier runs in eager torch: %s", slot.refusal)
+                slot.refuse(error)
             finally:
                 tracing.LOCK.release()
         slot.images, slot.batches = slot.images + (images or 0), slot.batches + 1
         return slot
 
     def _pays(self, slot: Slot, shape: Shape) -> bool:
-        images = slot.images + max(self.left, 0)
-        if images <= costs.LEAST_IMAGES:
+        left = max(self.left, 0)
+        if slot.images + left <= costs.LEAST_IMAGES:
             return False
         slot.work = slot.work or costs.Work(self.model, shape)
-        return slot.work.pays(images, slot.batches + self.left // self.model.batch_size())
+        return slot.work.pays(slot.images + left, slot.batches + left // self.model.batch_size())
 
-    def _build(self, shape: Shape, half: bool) -> Engine:
-        model = self.model
+    def _build(self, shape: Shape, variant: Variant, half: bool) -> Engine:
         if self.on_gpu:
-            return Replay(model, shape, half, stem=bool(self.variant[1]))
-        threads, few = torch.get_num_threads(), bool(self.variant[2])
-        if not self.int8:
-            return runtime.trace(model, shape, threads, few)[1]
-        if model.quantised is None:
-            raise ValueError(
-                'precision="int8" needs calibrating on your images first: run fastflow.quantize '
-                "(fastflow quantize)"
-            )
-        graph = model.quantised.graph_for(self.classifier, shape)
-        return runtime.Runtime(graph, model.preprocess, threads, few)
+            return Replay(self.model, shape, half, variant.stem)
+        return runtime.trace(self.model, shape, variant.threads, variant.few)[1]
+
+
+def _int8(model: Model, shape: Shape, variant: Variant) -> Engine:
+    if model.quantised is None:
+        raise ValueError(
+            'precision="int8" needs calibrating on your images first: run fastflow.quantize '
+            "(fastflow quantize)"
+        )
+    graph = model.quantised.graph_for(model.require_classifier(), shape)
+    return runtime.Runtime(graph, model.preprocess, variant.threads, variant.few)
 
 
 def encode_images(model: Model, images: Images) -> Iterator[Encoded]:
@@ -172,15 +210,8 @@ def optimize(
         if model.preprocess is None:
             raise ValueError("this model does not know its input's size: pass shape=")
         shape = (model.preprocess.channels, *model.preprocess.size)
-    for count in (1, 2**20):
-        runner = Runner(model, count, precision, backend)
-        if not runner.fast:
-            raise Unfit(
-                "only a float32 classifier on a CPU or a CUDA GPU has a faster engine, and not "
-                'under backend="torch" or precision="float64"'
-            )
-        slot = runner.prepare(tuple(shape))
-        if slot.engine is None:
-            raise Unfit(f"the classifier runs in eager torch: {slot.refusal}")
-    assert slot.engine is not None
-    return slot.engine.name
+    # A CPU has one engine for a few images, and one for many.
+    engines = [
+        Runner(model, count, precision, backend).prepare(tuple(shape)) for count in (1, 2**20)
+    ]
+    return engines[0].name

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.backends import openmp
 from fastflow.engines import tracing
 from fastflow.engines.base import EXACT, Encoded, Shape, check, probes
-from fastflow.engines.sessions import onnxruntime, open_session, stop_openmp
+from fastflow.engines.sessions import onnxruntime, open_session
 from fastflow.inputs.images import slices
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
@@ -28,11 +29,11 @@ class Runtime:
     def __init__(self, graph: bytes, preprocess: Preprocess | None, threads: int, few: bool):
         self.session = open_session(graph, threads if few else 1)
         self.workers = 1 if few else threads
-        self.affine = preprocess and preprocess.affine().numpy()[..., None, None]
+        self.affine: Any = preprocess and preprocess.affine().numpy()[..., None, None]
 
     def __call__(self, pixels: Tensor) -> Encoded:
         images = (pixels.float() if pixels.is_floating_point() else pixels).numpy(force=True)
-        stop_openmp()
+        openmp.stop()
         rounds = math.ceil(images.size / (TASK_VALUES * self.workers))
         if self.workers * rounds == 1:
             return tuple(map(torch.from_numpy, self._run(images)))

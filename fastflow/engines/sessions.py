@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 import weakref
 from functools import cache
 from types import ModuleType
@@ -29,6 +28,13 @@ def open_session(graph: bytes, threads: int) -> Any:
     return session
 
 
+def without_paths(proto: Any) -> Any:
+    """An exporter's notes on each node name files on the machine that it ran on."""
+    for node in proto.graph.node:
+        node.doc_string = ""
+    return proto
+
+
 @cache
 def _threaded() -> "weakref.WeakSet[Any]":
     """A forked child lacks these sessions' threads, and would wait for ever to close them."""
@@ -41,14 +47,3 @@ def _threaded() -> "weakref.WeakSet[Any]":
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=keep_open)
     return sessions
-
-
-@cache
-def _pause() -> Any:
-    library = ctypes.CDLL(None) if sys.platform == "linux" else None
-    return getattr(library, "omp_pause_resource_all", lambda kind: None)
-
-
-def stop_openmp() -> None:
-    """After their work, torch's and the head's threads would spin for some milliseconds."""
-    _pause()(1)  # omp_pause_soft

@@ -24,7 +24,7 @@ class Entrance(nn.Module):
     def __init__(self, preprocess: Preprocess | None, dtype: torch.dtype, device: torch.device):
         super().__init__()
         self.dtype = dtype
-        self.affine = preprocess and preprocess.affine().to(device)
+        self.affine: Any = preprocess and preprocess.affine().to(device)
 
     def forward(self, pixels: Tensor) -> Tensor:
         if not pixels.is_floating_point():

@@ -15,6 +15,7 @@ from fastflow.engines.base import Encoded, Unfit
 from fastflow.model import Model
 
 OPSET = 18
+HOOKED = "it has forward hooks, which a trace would not call"
 # torch's tracers keep their state in globals.
 LOCK = threading.RLock()
 
@@ -52,15 +53,18 @@ class _Sealed(Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+def has_hooks(classifier: nn.Module) -> bool:
+    return any(m._forward_hooks or m._forward_pre_hooks for m in classifier.modules())
+
+
 def reference(model: Model, pixels: Tensor) -> Encoded:
     """The classifier's own output. It is unfit if a trace would miss some of what it does.
 
     A comparison of outputs cannot show that: a branch on the pixels may be taken by one image in
     a thousand.
     """
-    modules = model.require_classifier().modules()
-    if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
-        raise Unfit("it has forward hooks, which a trace would not call")
+    if has_hooks(model.require_classifier()):
+        raise Unfit(HOOKED)
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
         outputs = model.encode(model.prepare(pixels).as_subclass(_Sealed))
     return tuple(output.as_subclass(Tensor) for output in outputs)

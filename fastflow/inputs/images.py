@@ -129,7 +129,7 @@ def read_files(
     pixels, errors = _read_all(paths, preprocess, pinned)
     if any(errors):
         pixels = pixels[torch.tensor([error is None for error in errors], device="cpu")]
-    return pixels, [error and str(error) for error in errors]
+    return pixels, [str(error) if error else None for error in errors]
 
 
 def _read_all(

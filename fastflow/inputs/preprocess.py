@@ -87,9 +87,7 @@ class Preprocess:
         image = image.resize((width, height), INTERPOLATIONS[self.interpolation], area)
         if (height, width) != self.size:
             image = image.crop((left, top, left + self.size[1], top + self.size[0]))
-        # A plane at a time is several times faster than transposing in NumPy.
-        planes = b"".join(image.tobytes("raw", band) for band in image.getbands())
-        return np.frombuffer(planes, np.uint8).reshape(self.channels, *self.size)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
     def affine(self) -> Tensor:
         """[2, channels]: `normalise` as a gain and an offset."""

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastflow.files import atomic
+from fastflow.files import atomic, remove_drafts
 from fastflow.model import Model
 from fastflow.storage import describe
 from fastflow.training import parallel
@@ -48,10 +48,16 @@ class Checkpoint:
         notes = {"format_version": FORMAT_VERSION, "run": self.run, "progress": progress}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(self.path) as draft:
-            save_file(flat, draft, {FORMAT: json.dumps(notes)})
+            try:
+                save_file(flat, draft, {FORMAT: json.dumps(notes)})
+            except SafetensorError as error:
+                raise OSError(f"cannot write {self.path}: {error}") from error
 
     def read(self) -> tuple[Groups, dict[str, Any]] | None:
-        found = self.path is not None and parallel.is_main() and self.path.exists()
+        found = False
+        if self.path is not None and parallel.is_main():
+            remove_drafts(self.path)
+            found = self.path.exists()
         return parallel.share(self._read() if found else None)
 
     def _read(self) -> tuple[Groups, dict[str, Any]]:
@@ -59,19 +65,24 @@ class Checkpoint:
         try:
             with safe_open(self.path, "pt") as file:
                 notes = json.loads(file.metadata()[FORMAT])
+                version = notes["format_version"]
                 for name in file.keys():  # noqa: SIM118
                     group, key = name.split("/", 1)
                     groups.setdefault(group, {})[key] = file.get_tensor(name).clone()
+            if version == FORMAT_VERSION:
+                run, progress = dict(notes["run"]), dict(notes["progress"])
+                if not groups:
+                    raise ValueError("it has no tensors")
         except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self.path} is damaged or is not a checkpoint: {error}") from error
-        if notes["format_version"] != FORMAT_VERSION:
+        if version != FORMAT_VERSION:
             raise ValueError(
-                f"{self.path} has format version {notes['format_version']}, and this fastflow "
+                f"{self.path} has format version {version}, and this fastflow "
                 f"reads version {FORMAT_VERSION}: upgrade fastflow"
             )
-        if changed := [name for name, value in self.run.items() if notes["run"].get(name) != value]:
+        if changed := [name for name, value in self.run.items() if run.get(name) != value]:
             raise ValueError(
                 f"{self.path} is from a run with other {', '.join(changed)}: repeat that run to "
                 "resume it, or delete the file to start again"
             )
-        return groups, notes["progress"]
+        return groups, progress

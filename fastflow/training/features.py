@@ -1,11 +1,13 @@
 """Labelled images as the classifier sees them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastflow.engines.runner import Runner
 from fastflow.inputs.arrays import check_values
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.model import Model
@@ -44,21 +46,24 @@ def encode(
     augmented: bool = False,
     mirrored: bool = False,
     shown: bool = False,
+    runner: Callable[[Tensor], tuple[Tensor, ...]] | None = None,
 ) -> Encoded:
     """Run the classifier over each image, and over its augmented views if asked."""
+    passes = settings.views if augmented and settings.augment != "none" else 1
+    runner = runner or Runner(model, passes * (data.count or 0))
     features, logits, labels, digests = [], [], [], []
     shown = shown and settings.progress and parallel.is_main()
     with tqdm(desc="features", total=data.count, unit="img", disable=not shown) as bar:
         for index, (pixels, batch_labels) in enumerate(in_order(model, data, settings)):
-            views = [model.prepare(pixels.flip(-1) if mirrored else pixels)]
+            views = [pixels.flip(-1) if mirrored else pixels]
             if augmented and settings.augment != "none" and pixels.ndim == 4:
                 with seeded(settings.seed, index):
+                    view = model.prepare(views[0])
                     for _ in range(settings.views - 1):
-                        view = views[0]
                         if settings.augment == "randaugment":
                             view = model.prepare(rand_augment(pixels))
                         views.append(augment(view, settings.augment, bool(settings.flip)))
-            encoded = [model.encode(view) for view in views]
+            encoded = list(map(runner, views))
             features.append(torch.stack([pair[0] for pair in encoded]).float().cpu())
             logits.append(torch.stack([pair[1] for pair in encoded]).float().cpu())
             labels.append(batch_labels)

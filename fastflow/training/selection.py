@@ -58,8 +58,12 @@ class Selection:
         return min(scored, key=lambda pair: pair[0])
 
     def _encode(self, model: Model, mirrored: bool = False) -> Encoded:
-        with mixed_precision(model.device, self.settings):
-            return encode(model, self.val, self.settings, mirrored=mirrored)
+        def run(pixels: Tensor) -> tuple[Tensor, Tensor]:
+            # The weights are new at each check, so no engine is prepared for them.
+            with mixed_precision(model.device, self.settings):
+                return model.encode(model.prepare(pixels))
+
+        return encode(model, self.val, self.settings, mirrored=mirrored, runner=run)
 
 
 def _right(space: Space, data: Encoded) -> Tensor:

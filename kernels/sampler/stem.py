@@ -79,7 +79,8 @@ def stem(
     pixels += image * (colours * height * width) + (colour * (height * width) + x)
     source = (pixels, (colour < colours) & (x >= 0) & (x < width), gain, offset)
 
-    kernel, window = (), ()
+    kernel: tl.tuple = ()
+    window: tl.tuple = ()
     for i in tl.static_range(size):
         kernel += (tl.load(weights + (i * taps + tl.arange(0, taps)[:, None]) * padded + unit),)
     for i in tl.static_range(size - stride):

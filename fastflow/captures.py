@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.graphs import Recorder
+
 MAX_GRAPHS = 4  # each keeps the memory of one run
 
 Parts = tuple[Tensor, ...]
@@ -97,15 +99,8 @@ class _Graph:
         with torch.inference_mode(False), torch.no_grad(), _uncached_autocast():
             self.inputs = tuple(part.detach().clone() for part in like)
             self.run = prepare(self.inputs)  # kept, as the graph reads the tensors that it holds
-            # Libraries make their workspaces and pick their kernels outside a capture.
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                self.run(self.inputs)
-            torch.cuda.current_stream().wait_stream(side)
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=side, capture_error_mode="thread_local"):
-                self.outputs = self.run(self.inputs)
+            recorder = Recorder(self.inputs[0].device)
+            self.replay, self.outputs = recorder.record(partial(self.run, self.inputs))
         # After the runs, so that a count of evaluations in the function is no reason to capture.
         self.reads = Reads(prepare)
         self.idle = torch.cuda.Event()
@@ -114,7 +109,7 @@ class _Graph:
         self.idle.wait()  # the last call may have been on another stream
         for slot, part in zip(self.inputs, parts, strict=True):
             slot.copy_(part)
-        self.graph.replay()
+        self.replay()
         outputs = tuple(output.clone() for output in self.outputs)
         self.idle.record()
         return outputs
