@@ -14,7 +14,7 @@ from fastflow.space import Space
 CPU_BATCH_VALUES = 32 * 3 * 112 * 112
 GPU_BATCH_VALUES = 256 * 3 * 224 * 224
 
-_OWN = frozenset(vars(nn.Module()))  # the attributes that every module has
+OWN_FIELDS = frozenset(vars(nn.Module()))  # the attributes that every module has
 _HOOK = -1  # torch numbers hooks from 0
 
 
@@ -118,7 +118,9 @@ def stand_in(module: nn.Module, training: bool | None) -> nn.Module:
         state["_modules"] = {key: redirect(child) for key, child in original._modules.items()}
         if type(original).__module__.startswith("torch.nn."):
             continue
-        state.update({key: redirect(value) for key, value in state.items() if key not in _OWN})
+        state.update(
+            {key: redirect(value) for key, value in state.items() if key not in OWN_FIELDS}
+        )
         if "_orig_mod" in state["_modules"]:  # compiled code is tied to the original
             state["forward"] = state["_modules"]["_orig_mod"].__call__
     twin = twins[id(module)]

@@ -48,7 +48,8 @@ def answers(
     for pixels, errors in read_ahead(read, paths, runner.size, workers):
         features, logits = runner(pixels) if len(pixels) else none
         # One image that the classifier fails on must not take the others with it.
-        good = np.isfinite(features.float().cpu().numpy()).all(axis=1)
+        both = torch.cat([features.float(), model.space.softmax(logits.float())], dim=1)
+        good = np.isfinite(both.cpu().numpy()).all(axis=1)
         if not good.all():
             features, logits = features[good], logits[good]
         found = draw(features, logits).columns()

@@ -1,9 +1,11 @@
 """Runs someone else's function as a CUDA graph, captured again when what it reads is replaced."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from fastflow.graphs import Recorder
 
+LIBRARIES = {"fastflow", "numpy", "torch", *sys.stdlib_module_names}
 MAX_GRAPHS = 4  # each keeps the memory of one run
 
 Parts = tuple[Tensor, ...]
@@ -30,7 +33,19 @@ class Reads:
         facts: list[object] = []
         seen: set[int] = set()
         waiting = [function]
-        while waiting:
+        # Of users' classes and modules, only the attributes that some reached code names count.
+        names: dict[str, None] = {}
+        spaces: dict[object, None] = {}
+
+        def named() -> bool:
+            for space, name in product(spaces, names):
+                if name in vars(space) and (space, name) not in taken:
+                    taken.add((space, name))
+                    waiting.append(vars(space)[name])
+            return bool(waiting)
+
+        taken: set[tuple[object, str]] = set()
+        while waiting or named():
             item = waiting.pop()
             if item is None or isinstance(item, int | float | complex | str | np.generic):
                 facts.append(item)
@@ -43,6 +58,14 @@ class Reads:
             elif id(item) not in seen:
                 seen.add(id(item))
                 self.held.append(item)
+                if isinstance(item, FunctionType) and _is_users(item):
+                    names.update(dict.fromkeys(_names(item.__code__)))
+                kinds = (item if isinstance(item, type) else type(item)).__mro__
+                spaces.update(
+                    dict.fromkeys(
+                        filter(_is_users, [item] if isinstance(item, ModuleType) else kinds)
+                    )
+                )
                 fact, inner = _opened(item)
                 facts.append((fact, len(inner)))
                 waiting += inner
@@ -52,8 +75,13 @@ class Reads:
 def _identity(tensor: Tensor) -> object:
     # A kernel takes a CPU tensor by value, and the solver's table is made from one.
     if tensor.is_cpu and tensor.ndim <= 1:
-        return tuple(tensor.tolist())
+        return tuple(tensor.reshape(-1).tolist())
     return tensor.data_ptr()
+
+
+def _is_users(item: object) -> bool:
+    name = item.__name__ if isinstance(item, ModuleType) else item.__module__
+    return (name or "").partition(".")[0] not in LIBRARIES
 
 
 def _opened(item: object) -> tuple[object, list[object]]:
@@ -67,10 +95,7 @@ def _opened(item: object) -> tuple[object, list[object]]:
     if isinstance(item, MethodType):
         return MethodType, [item.__func__, item.__self__]
     if isinstance(item, FunctionType):
-        if (item.__module__ or "").partition(".")[0] in (
-            "torch",
-            "fastflow",
-        ) and not item.__closure__:
+        if not _is_users(item) and not item.__closure__:
             return item.__code__, []
         named = [item.__globals__.get(name) for name in _names(item.__code__)]
         return item.__code__, [
@@ -79,6 +104,10 @@ def _opened(item: object) -> tuple[object, list[object]]:
             item.__defaults__,
             item.__kwdefaults__,
         ]
+    if isinstance(item, property):
+        return property, [item.fget]
+    if isinstance(item, staticmethod | classmethod):
+        return type(item), [item.__func__]
     if isinstance(item, CellType):
         with suppress(ValueError):  # a variable that is not set yet
             return CellType, [item.cell_contents]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 
-MAX_CLASSES = 1000
+from fastflow.limits import MAX_STATE
 
 Classes = Sequence[object] | Mapping[str, Sequence[object]]
 
@@ -19,8 +19,8 @@ def name_attributes(classes: Classes) -> dict[str, list[str]]:
         if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
             raise TypeError(f"classes must list names in the order of the logits, not {values!r}")
         names = [str(value) for value in values]
-        if not 2 <= len(names) <= MAX_CLASSES:
-            raise ValueError(f"{attribute!r} needs 2 to {MAX_CLASSES} classes, not {len(names)}")
+        if not 2 <= len(names) <= MAX_STATE:
+            raise ValueError(f"{attribute!r} needs 2 to {MAX_STATE} classes, not {len(names)}")
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"the classes of {attribute!r} repeat {listed(repeated)}")
         attributes[str(attribute)] = names

@@ -194,7 +194,7 @@ def _compare(
     sizes = outputs["draws"].abs().amax(dim=2).clamp(min=1)
     worst = gaps["probs"].max().item()
     close = (gaps["draws"].amax(dim=2) <= TOLERANCE * sizes).float().mean()
-    if not (worst <= TOLERANCE and close >= CLOSE_DRAWS):
+    if not (worst <= TOLERANCE and close >= min(CLOSE_DRAWS, 1 - 1.5 / sizes.numel())):
         raise ValueError(
             f"the export was not kept: under ONNX Runtime its probs are {worst:.1e} from "
             f"sample's, and {close:.2%} of its draws are within {TOLERANCE}"

@@ -1,6 +1,6 @@
 """The largest sizes that fastflow takes. Each is checked before anything of that size is made."""
 
-MAX_STATE = 8192  # classes over all attributes; classes.py limits those of each
+MAX_STATE = 2**14  # classes over all attributes; Sobol points have 21,201 dimensions
 MAX_FEATURE_WIDTH = 2**16  # the head's gates then take 300 MB
 MAX_INPUT_SIDE = 2048  # pixels; timm's largest models take 1,024
 MAX_RESIZE_SIDE = 2 * MAX_INPUT_SIDE

@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastflow import backbone
+from fastflow import backbone, snapshots
 from fastflow.backends.cpu import survive_forks
 from fastflow.checks import positive_integer
 from fastflow.classes import Classes, name_attributes
@@ -229,9 +230,19 @@ class Model(nn.Module):
             return batch
         return self.preprocess.normalise(batch)
 
-    def batch_size(self) -> int:
-        size = self.preprocess.size if self.preprocess else (112, 112)
-        return backbone.batch_size(3 * math.prod(size), self.device)
+    def batch_size(self, shape: Sequence[int] | None = None) -> int:
+        """For images of this shape: by default, the one that preprocessing makes."""
+        usual = (3, *(self.preprocess.size if self.preprocess else (112, 112)))
+        return backbone.batch_size(max(1, math.prod(shape or usual)), self.device)
+
+    def _apply(self, *arguments: Any, **options: Any) -> "Model":
+        # Copies of the weights must not stay on the device that the model leaves.
+        addresses = [weight.data_ptr() for weight in self.parameters()]
+        super()._apply(*arguments, **options)
+        if addresses != [weight.data_ptr() for weight in self.parameters()]:
+            for module in (self, *self.children()):
+                snapshots.latest.pop(module, None)
+        return self
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class Plan:
 def plan(head: Head, solver: str, steps: int | None, backend: str, precision: str) -> Plan:
     if solver == "dopri5":
         return _make_plan(head, solver, steps, backend, precision)
-    known = snapshot(head)
+    known = snapshot(head, wait=False)
     key = (solver, steps, backend, precision)
     found = known.kept.get(key)
     if found is None:

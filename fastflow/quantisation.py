@@ -16,7 +16,6 @@ from fastflow.metrics import ratio
 from fastflow.model import Model
 from fastflow.observations import GroupColumns, observe, with_groups
 from fastflow.sampling import summariser
-from fastflow.snapshots import latest, weight_digest
 from fastflow.training.batches import in_order
 from fastflow.training.settings import Settings
 
@@ -63,10 +62,7 @@ def quantize(
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"this classifier has no int8 form: {first_line(error)}") from error
     batches = (model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH))
-    model.quantised = int8.Quantised(
-        int8.quantise(graph, batches), shape, weight_digest(classifier)
-    )
-    latest.pop(classifier)  # and with it the engine of an earlier calibration
+    model.quantised = int8.Quantised(model, int8.quantise(graph, batches), shape)
     after, _ = labels("int8")
 
     rows = []

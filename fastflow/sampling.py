@@ -18,15 +18,15 @@ from fastflow.engines.replay import Tail
 from fastflow.engines.runner import Runner
 from fastflow.head import Head
 from fastflow.inputs.arrays import as_rows
-from fastflow.inputs.images import Images, as_items, read_batches
+from fastflow.inputs.images import Images, as_items, float_shape, read_batches
 from fastflow.limits import MAX_DRAWS, MAX_STEPS
 from fastflow.methods import Method
 from fastflow.model import Model
-from fastflow.noise import Noise, noise_source, shared_noise
+from fastflow.noise import CACHED_VALUES, Noise, noise_source, shared_noise
 from fastflow.plans import Plan, plan
 from fastflow.result import Decision, Result
 from fastflow.scores import FROM_DRAWS
-from fastflow.snapshots import weight_digest
+from fastflow.snapshots import snapshot, weight_digest
 from fastflow.solvers import DEFAULT_STEPS
 from fastflow.thresholds import Calibration
 
@@ -95,12 +95,14 @@ def sample(
     """
     _check_model(model)
     items = as_items(images)
-    runner = Runner(model, len(items), precision, backend)
+    runner = Runner(model, len(items), precision, backend, float_shape(items))
     pixels = read_batches(items, model.preprocess, runner.size, runner.on_gpu)
     # The first batch may be what gives the head its width.
     first = [] if "head" in model._modules else list(map(runner, islice(pixels, 1)))
     head = model.measured_head()
     options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    if runner.on_gpu:
+        snapshot(head)  # this call waits for the device anyway, so it can read the weights there
     planned = plan(head, options.solver, options.steps, backend, precision)
     tail = _tail(head, planned, options, noise, runner) if runner.on_gpu else None
     encoded = chain(first, (runner(batch, tail) for batch in pixels))
@@ -114,19 +116,16 @@ def _tail(head: Head, planned: Plan, options: Options, noise: Noise, runner: Run
     """The head's call, if it can go into the classifier's CUDA graph."""
     n, width = options.n, head.space.width
     shared = isinstance(noise, str) and noise == "shared"
-    small = n * width * min(runner.size, runner.left) <= CALL_VALUES
-    if not (shared and small and runner.variant) or type(planned.backend) is Adaptive:
+    small = n * width * min(runner.size, runner.left) <= CALL_VALUES and n * width <= CACHED_VALUES
+    fixed = type(planned.backend) is not Adaptive and planned.dtype is torch.float32
+    if not (shared and small and fixed and runner.variant):
         return None
-    table = None
 
-    def run(features: Tensor, logits: Tensor) -> Encoded:
-        nonlocal table  # the graph reads it, so it must live as long as the graph
-        if table is None:
-            table = shared_noise(n, width, options.seed, planned.device)
+    def run(features: Tensor, logits: Tensor, table: Tensor) -> Encoded:
         features, logits = (t.contiguous() for t in as_rows(head, features, logits))
         return planned.backend.run(features, logits, table)[:2]
 
-    return Tail((planned.backend, n, options.seed), run) if planned.dtype is torch.float32 else None
+    return Tail((planned.backend, n), shared_noise(n, width, options.seed, planned.device), run)
 
 
 def sample_features(
@@ -230,7 +229,9 @@ def _decide(model: Model, options: Options, noise: object, precision: str) -> De
 
 def weight_digests(model: Model, precision: str) -> dict[str, str]:
     """Of all the weights that a result in this precision comes from."""
-    digests = {name: weight_digest(part) for name, part in model.named_children()}
+    digests = {"head": weight_digest(model.head)}
+    if model.classifier is not None:
+        digests["classifier"] = weight_digest(model.classifier, model)
     if precision == "int8" and model.quantised:
         digests["int8"] = model.quantised.digest
     return digests

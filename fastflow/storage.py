@@ -20,10 +20,15 @@ from fastflow.encoders import without_probe
 from fastflow.engines.int8 import Quantised
 from fastflow.files import atomic, refuse_existing
 from fastflow.inputs.configs import from_fields
-from fastflow.limits import MAX_CONFIG_BYTES, MAX_FEATURE_WIDTH, MAX_WEIGHTS_BYTES, check_limit
+from fastflow.limits import (
+    MAX_CONFIG_BYTES,
+    MAX_FEATURE_WIDTH,
+    MAX_INPUT_SIDE,
+    MAX_WEIGHTS_BYTES,
+    check_limit,
+)
 from fastflow.model import Model
 from fastflow.scores import check_score
-from fastflow.snapshots import weight_digest
 from fastflow.thresholds import Calibration
 from fastflow.weights import cpu_copy, load_weights, plain_name
 
@@ -70,7 +75,7 @@ def save(model: Model, location: str | os.PathLike[str], overwrite: bool) -> Non
     folder = Path(location)
     tensors = model.state_dict() | {f"seen.{name}": rows for name, rows in model.seen.items()}
     int8 = model.quantised
-    if int8 and int8.weights == weight_digest(model.require_classifier()):
+    if int8 and int8.stands_for(model):
         tensors["int8.graph"] = torch.frombuffer(bytearray(int8.graph), dtype=torch.uint8)
         tensors["int8.shape"] = torch.tensor(int8.shape, device="cpu")
     data = safetensors.torch.save({plain_name(name): cpu_copy(t) for name, t in tensors.items()})
@@ -131,8 +136,10 @@ def load(
             tensor.data = tensor.data.to(weights.get(plain_name(name), tensor).dtype)
         load_weights(model, weights, MISFIT)
         if graph is not None and shape is not None:
-            own = weight_digest(model.require_classifier())
-            model.quantised = Quantised(graph.numpy().tobytes(), tuple(shape.tolist()), own)
+            check_limit(
+                "the size of int8's input", math.prod(shape.tolist()), 3 * MAX_INPUT_SIDE**2
+            )
+            model.quantised = Quantised(model, graph.numpy().tobytes(), tuple(shape.tolist()))
     except architectures.FAILURES as error:
         cause = f"a field is missing: {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {path}: {cause}") from error

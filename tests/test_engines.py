@@ -1,10 +1,13 @@
 import copy
+import gc
 import multiprocessing
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import timm
 import torch
+import torchvision
 from torch import nn
 
 import fastflow
@@ -120,6 +123,9 @@ def test_an_engine_that_fails_later_gives_way(monkeypatch):
 
 CHANGES = {
     "a weight": lambda net: net.fc.weight.data.mul_(-3),
+    "one class": lambda net: net.fc.weight.data[1].add_(3),
+    "one bias": lambda net: net.fc.bias.data[1:].add_(3),
+    "pruned filters": lambda net: net.body[0].weight.data[7:].zero_(),
     "a buffer": lambda net: net.body[1].running_mean.add_(1),
     "a layer": lambda net: net.body.__setitem__(2, nn.Tanh()),
     "the last layer": lambda net: setattr(net, "fc", nn.Linear(12, 2)),
@@ -131,13 +137,53 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_classifier_is_never_stale(change):
-    model, images = tiny_model(), pixels(5)
+    model, images = tiny_model().to(memory_format=torch.channels_last), pixels(5)
     fastflow.optimize(model)
     before = fastflow.sample(model, images).probs
     CHANGES[change](model.classifier)
     after = fastflow.sample(model, images, precision="float32").probs
     torch.testing.assert_close(after, eager(model, images))
     assert (after - before).abs().max() > 1e-3
+
+
+def test_a_tensor_that_is_a_plain_attribute_is_watched():
+    class Scaled(TinyNet):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    net, images = Scaled(), pixels(5)
+    net.scale = torch.ones(())
+    fastflow.optimize(model := wrap(net))
+    net.scale.fill_(9)
+    torch.testing.assert_close(
+        fastflow.sample(model, images, precision="float32").probs, eager(model, images)
+    )
+
+
+def test_a_model_and_its_engines_are_freed():
+    net = TinyNet()
+    net.run = net.forward
+    fastflow.optimize(model := wrap(net))
+    weights = weakref.ref(net.fc.weight.untyped_storage())
+    model.double()
+    assert weights() is None
+    fastflow.optimize(model.float())
+    alive = weakref.ref(net)
+    del model, net
+    gc.collect()
+    assert alive() is None
+
+
+def test_torchs_own_attention_is_traced():
+    net = torchvision.models.VisionTransformer(16, 8, 1, 2, 8, 16, num_classes=2)
+    nn.init.normal_(net.heads.head.weight)
+    model, images = wrap(net), pixels(3)
+    assert fastflow.optimize(model) == "onnxruntime"
+    torch.testing.assert_close(
+        fastflow.sample(model, images).probs, eager(model, images), atol=2e-4, rtol=0
+    )
+    with pytest.raises(ValueError, match="unknown precision"):
+        fastflow.optimize(model, precision="fp16")
 
 
 def test_the_engine_is_the_same_inside_autocast_and_inference_mode(eager_to_prepare):

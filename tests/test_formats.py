@@ -24,7 +24,6 @@ from fastflow.training.images import Trainer
 from fastflow.training.settings import Settings
 from tests.models import PREPROCESS, TinyNet
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 ARCHIVE = Path(__file__).parent / "fixtures" / "version-1.tar.xz"
 
 
@@ -140,17 +139,21 @@ def fill_the_disk_at(step):
     Trainer._save = full
 
 
+def train_until(fault, point, path):
+    fault(point)
+    train(path, frozen=False)
+
+
 def test_training_killed_or_out_of_disk_at_many_points_resumes_to_the_same_weights(tmp_path):
     expected = train(None, frozen=False)[0].state_dict()
+    # Not a fork of this process, in which autograd may have started threads.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo"])
     faults = [(die_at, call) for call in (0, 2, 3, 4, 7, 9, 11)]
     for fault, point in [*faults, (fill_the_disk_at, 3), (fill_the_disk_at, 6)]:
         path = tmp_path / f"{fault.__name__}{point}" / "run.safetensors"
 
-        def child(fault=fault, point=point, path=path):
-            fault(point)
-            train(path, frozen=False)
-
-        process = multiprocessing.get_context("fork").Process(target=child)
+        process = context.Process(target=train_until, args=(fault, point, path))
         process.start()
         process.join(60)
         assert process.exitcode == (-signal.SIGKILL if fault is die_at else 1)

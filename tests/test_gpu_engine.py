@@ -38,10 +38,13 @@ def as_on_a_gpu(monkeypatch):
         return
 
     def add_relu(x, weight, z, alpha, *rest):
-        return (functional.conv2d(x, weight, *rest) + alpha * z).relu()
+        return relu(functional.conv2d(x, weight, *rest) + alpha * z)
+
+    def relu(x):
+        return x.fmax(x.new_zeros(()))  # as in cuDNN, a NaN does not survive
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl("cudnn_convolution_relu", lambda *a: functional.conv2d(*a).relu(), "CPU")
+    library.impl("cudnn_convolution_relu", lambda *a: relu(functional.conv2d(*a)), "CPU")
     library.impl("cudnn_convolution_add_relu", add_relu, "CPU")
     monkeypatch.setattr(graphs, "Recorder", Recorder)
     monkeypatch.setattr(runner, "GPU", "cpu")
@@ -62,8 +65,8 @@ def pixels(count, side=16):
     return torch.randint(256, (count, 3, side, side), dtype=torch.uint8, device=DEVICE)
 
 
-def close(result, model, images):
-    exact = fastflow.sample(model, images, backend="torch", solver=result.solver)
+def close(result, model, images, seed=0):
+    exact = fastflow.sample(model, images, backend="torch", solver=result.solver, seed=seed)
     torch.testing.assert_close(result.probs, exact.probs, atol=5e-3, rtol=0)
     assert (result.draws - exact.draws).abs().median() < 5e-3
 
@@ -122,15 +125,17 @@ def test_the_head_runs_in_the_graph_and_sizes_are_padded():
     engine = runner.Runner(model, 1).prepare((3, 16, 16))
     engine.graphs.clear()
     batches = [pixels(count) for count in (17, 18, 17)]
-    results = [fastflow.sample(model, images, solver="heun") for images in batches]
+    results = [
+        fastflow.sample(model, images, solver="heun", seed=i) for i, images in enumerate(batches)
+    ]
     assert [key[0] for key in engine.graphs] == [18]
     assert len(next(iter(engine.graphs.values()))[2]) == 5  # with draws and their mean
-    for result, images in zip(results, batches, strict=True):
-        close(result, model, images)
+    for seed, (result, images) in enumerate(zip(results, batches, strict=True)):
+        close(result, model, images, seed)
     assert len({replay.padded_size(count) for count in range(1, 257)}) == 48
     assert all(count <= replay.padded_size(count) <= 1.125 * count for count in range(1, 1025))
 
-    model.classifier.fc.weight.detach().mul_(-3)
+    model.classifier.fc.weight.data.mul_(-3)
     close(fastflow.sample(model, batches[0]), model, batches[0])
 
 

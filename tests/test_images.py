@@ -1,17 +1,19 @@
 """Images in every form that users have them."""
 
+import time
+
 import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 from torchvision.transforms import v2
 
 import fastflow
 from fastflow.inputs.configs import resolve_preprocess
-from fastflow.inputs.images import list_images, read_batch
+from fastflow.inputs.images import list_images, read_batch, read_batches
 from tests.models import PREPROCESS, tiny_model
 
 
@@ -40,7 +42,7 @@ def test_every_route_gives_the_same_answer(tmp_path, size):
 def test_more_images_than_a_batch_keep_their_order(monkeypatch):
     model, images = tiny_model(), [picture(20 + i, 30) for i in range(11)]
     expected = fastflow.sample(model, images).probs
-    monkeypatch.setattr(model, "batch_size", lambda: 4)
+    monkeypatch.setattr(model, "batch_size", lambda shape=None: 4)
     torch.testing.assert_close(fastflow.sample(model, images).probs, expected, rtol=0, atol=1e-3)
 
 
@@ -153,3 +155,47 @@ def test_a_long_image_is_cropped_as_torchvision_does_it(size):
     expected = transforms.functional.pil_to_tensor(transform(picture(*size)))
     found = read_image(picture(*size), fastflow.Preprocess(16, [0] * 3, [1] * 3, 18))
     assert (found.int() - expected).abs().max() <= 1
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_beside_a_mistyped_tag(tmp_path, orientation):
+    tags = Image.Exif()
+    tags[0x0112], tags[0x010F] = orientation, "abc"
+    picture().save(tmp_path / "clean.jpg", exif=tags)
+    # The maker's text becomes XResolution, which should be a number.
+    data = (tmp_path / "clean.jpg").read_bytes()
+    assert data.count(b"\x01\x0f\x00\x02") == 1
+    (tmp_path / "odd.jpg").write_bytes(data.replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02"))
+    with Image.open(tmp_path / "clean.jpg") as clean:
+        upright = np.asarray(ImageOps.exif_transpose(clean))
+    assert torch.equal(
+        read_image(tmp_path / "odd.jpg", PREPROCESS), read_image(upright, PREPROCESS)
+    )
+
+
+def test_integers_up_to_255_are_not_read_as_black(tmp_path):
+    grey = picture().convert("L")
+    grey.convert("I").save(tmp_path / "a.tif")
+    assert torch.equal(read_image(tmp_path / "a.tif", PREPROCESS), read_image(grey, PREPROCESS))
+
+
+def test_a_link_to_a_parent_folder_repeats_no_image(tmp_path):
+    (tmp_path / "in").mkdir()
+    picture().save(tmp_path / "in" / "a.png")
+    (tmp_path / "in" / "up").symlink_to(tmp_path)
+    assert list_images(tmp_path) == list_images(tmp_path / "in") == [tmp_path / "in" / "a.png"]
+
+
+def test_reading_ahead_stops_with_its_caller(monkeypatch):
+    read = []
+
+    def slowly(item, preprocess):
+        read.append(item)
+        time.sleep(0.05 * (item >= 50))
+        return 0
+
+    monkeypatch.setattr("fastflow.inputs.images.read_image", slowly)
+    batches = read_batches(range(100), PREPROCESS, 50)
+    next(batches)
+    batches.close()
+    assert 50 <= len(read) < 90

@@ -105,8 +105,8 @@ def test_a_classifier_with_one_logit():
     "options, message",
     [
         ({"classes": ["a", "b", "c"]}, "its last, 'fc', has 2"),
-        ({"classes": ["a"]}, "2 to 1000 classes"),
-        ({"classes": list(range(1001))}, "2 to 1000 classes"),
+        ({"classes": ["a"]}, "2 to 16384 classes"),
+        ({"classes": list(range(16385))}, "2 to 16384 classes"),
         ({"classes": ["a", "a"]}, "repeat 'a'"),
         ({"classes": "ab"}, "in the order of the logits"),
         ({"method": "gan"}, "unknown method"),

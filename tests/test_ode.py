@@ -1,5 +1,7 @@
 """`solve`, against torchdiffeq."""
 
+import sys
+import types
 from functools import partial
 
 import pytest
@@ -132,6 +134,31 @@ def test_what_a_graph_depends_on():
         change()
         keys.append(key())
     assert len(set(keys)) == len(keys)
+
+
+GAIN = 1.0
+
+
+def test_a_graph_depends_on_what_helpers_classes_and_modules_hold(monkeypatch):
+    settings, half = types.ModuleType("settings"), torch.tensor(0.5)
+    settings.scale = 1.0
+
+    class Drift:
+        rate = 1.0
+
+        def __call__(self, t, x):
+            return self.drift(x) * half
+
+        def drift(self, x):
+            return GAIN * self.rate * settings.scale * x
+
+    f = Drift()
+    keys = [captures.Reads(f).key]
+    assert captures.Reads(f).key == keys[0]
+    for place, name in ((sys.modules[__name__], "GAIN"), (Drift, "rate"), (settings, "scale")):
+        monkeypatch.setattr(place, name, 2.0)
+        keys.append(captures.Reads(f).key)
+    assert len(set(keys)) == 4
 
 
 @pytest.mark.gpu

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import onnx
 import pytest
 import timm
@@ -8,6 +6,7 @@ import torch
 import fastflow
 from bench.heads import randomise
 from fastflow.cli.main import main
+from fastflow.engines.int8 import Quantised
 from tests.models import tiny_model
 from tests.test_engines import Branching, wrap
 
@@ -40,6 +39,13 @@ def test_it_is_never_guessed_or_stale(model, photos):
         fastflow.sample(model, torch.randn(1, 3, 20, 20), precision="int8")
     with pytest.raises(ValueError, match="precision of the classifier"):
         fastflow.sample_features(model, torch.ones(1, 12), torch.ones(1, 2), precision="int8")
+    other = fastflow.Model(model.classifier, ["a", "b"], preprocess=model.preprocess)
+    with pytest.raises(ValueError, match="needs calibrating"):
+        fastflow.sample(other, photos / "val", precision="int8")
+    model.classifier.body[2] = torch.nn.Tanh()
+    with pytest.raises(ValueError, match="quantize it again"):
+        fastflow.sample(model, photos / "val", precision="int8")
+    model.classifier.body[2] = torch.nn.ReLU()
     model.classifier.fc.bias.data.add_(1)
     with pytest.raises(ValueError, match="quantize it again"):
         fastflow.sample(model, photos / "val", precision="int8")
@@ -60,10 +66,9 @@ def test_a_threshold_holds_for_the_precision_that_it_was_set_in(model, photos):
 def test_a_graph_that_points_at_another_file_is_refused(model, photos):
     proto = onnx.load_from_string(model.quantised.graph)
     proto.graph.initializer[0].external_data.add(key="location", value="val.csv")
+    model.quantised = Quantised(model, proto.SerializeToString(), (3, 16, 16))
     with pytest.raises(ValueError, match="more than standard operators"):
-        replace(model.quantised, graph=proto.SerializeToString()).graph_for(
-            model.classifier, (3, 16, 16)
-        )
+        fastflow.sample(model, photos / "val", precision="int8")
 
 
 def test_the_commands_and_saving(tmp_path, photos, capsys):

@@ -12,15 +12,19 @@ from fastflow.backends.triton import Triton
 BACKENDS: dict[str, type[Backend]] = {b.name: b for b in (Cuda, Triton, Cpu, Reference)}
 
 
-def choose(
-    name: str, precision: str, device: torch.device, state: int
-) -> tuple[type[Backend], str]:
-    """The backend and the precision to use. One asked for by name runs or raises."""
-    known = dict.fromkeys(["auto", *(p for b in BACKENDS.values() for p in b.precisions)])
+def check_names(name: str, precision: str) -> None:
+    known = dict.fromkeys(["auto", *(p for b in BACKENDS.values() for p in b.precisions), "int8"])
     if precision not in known:
         raise ValueError(f"unknown precision {precision!r}: choose from {', '.join(known)}")
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: choose from auto, {', '.join(BACKENDS)}")
+
+
+def choose(
+    name: str, precision: str, device: torch.device, state: int
+) -> tuple[type[Backend], str]:
+    """The backend and the precision to use. One asked for by name runs or raises."""
+    check_names(name, precision)
     candidates = [
         b for b in BACKENDS.values() if (b.verified if name == "auto" else b.name == name)
     ]

@@ -16,6 +16,8 @@ Shape = tuple[int, ...]  # of one image
 # about five times what ordinary networks show. A GPU's float32 is TF32, so it counts as narrow.
 EXACT, NARROW = 1e-4, 1e-2
 MAX_PROBABILITY_ERROR = 0.005
+# How many times larger than on the probes float16 must let activations be.
+HEADROOM = 32
 
 
 class Engine(Protocol):

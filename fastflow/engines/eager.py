@@ -1,9 +1,13 @@
 """Engine `torch`: the classifier as it is."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from fastflow.engines.base import NARROW, Encoded, Shape, Unfit, check, probes
+from fastflow.engines.base import HEADROOM, NARROW, Encoded, Shape, Unfit, check, probes
 from fastflow.model import Model
 
 
@@ -17,14 +21,34 @@ class Eager:
         model = self.model
         # The caller's autocast is set aside, since the other engines would not follow it.
         with torch.no_grad(), torch.autocast(model.device.type, torch.float16, self.half):
-            parts = [model.encode(model.prepare(part)) for part in pixels.split(model.batch_size())]
+            parts = [
+                model.encode(model.prepare(part))
+                for part in pixels.split(model.batch_size(pixels.shape[1:]))
+            ]
         return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+class _Peak(TorchFunctionMode):
+    """The largest value that a convolution, a norm or a ReLU gives."""
+
+    largest = 0.0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("conv2d", "batch_norm", "relu", "relu_"):
+            self.largest = max(self.largest, output.abs().max().item())
+        return output
 
 
 def holds_in_half(model: Model, shape: Shape) -> bool:
     pixels = probes(model, shape)
     try:
-        check(model, Eager(model, half=True), pixels, Eager(model)(pixels), NARROW)
+        with _Peak() as peak:
+            right = Eager(model)(pixels)
+        check(model, Eager(model, half=True), pixels, right, NARROW)
     except (Unfit, RuntimeError):
         return False
-    return True
+    # cuDNN's fused ReLU may turn an overflow's NaN into 0, so there must be none to find.
+    return peak.largest * HEADROOM < torch.finfo(torch.float16).max

@@ -4,33 +4,48 @@ import hashlib
 import logging
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor
 
 from fastflow.engines import sessions
 from fastflow.snapshots import weight_digest
 
+if TYPE_CHECKING:
+    from fastflow.model import Model
 
-@dataclass(frozen=True)
+
 class Quantised:
-    graph: bytes
-    shape: tuple[int, ...]  # of one image
-    weights: str  # the digest of the classifier that it stands for
+    """An int8 graph, and what is known of the classifier that it stands for."""
 
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha1(self.graph).hexdigest()
+    def __init__(self, model: "Model", graph: bytes, shape: tuple[int, ...]) -> None:
+        self.graph, self.shape, self.digest = graph, shape, hashlib.sha1(graph).hexdigest()
+        self.weights = weight_digest(model.require_classifier(), model)
+        self.outputs = self._outputs(model)
 
-    def graph_for(self, classifier: nn.Module, shape: tuple[int, ...]) -> bytes:
+    def _outputs(self, model: "Model") -> Tensor:
+        """Equal weights say nothing of activations and hooks."""
+        image = torch.rand(1, *self.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            return torch.cat(model.encode(image.to(model.device)), dim=1).float().cpu()
+
+    def stands_for(self, model: "Model") -> bool:
+        if weight_digest(model.require_classifier(), model) != self.weights:
+            return False
+        outputs = self._outputs(model)
+        # Looser for a model that has moved to a GPU, and its TF32.
+        near = 1e-4 if model.device.type == "cpu" else 1e-2
+        same_shape = outputs.shape == self.outputs.shape
+        return same_shape and bool((outputs - self.outputs).norm() <= near * outputs.norm())
+
+    def graph_for(self, model: "Model", shape: tuple[int, ...]) -> bytes:
         import onnx
 
-        if weight_digest(classifier) != self.weights:
+        if not self.stands_for(model):
             raise ValueError("the classifier has changed since it was quantized: quantize it again")
         if shape != self.shape:
             raise ValueError(f"int8 is calibrated for images of shape {list(self.shape)} alone")

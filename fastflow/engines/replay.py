@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastflow import graphs
 from fastflow.engines import fusion, tracing
-from fastflow.engines.base import NARROW, Encoded, Shape, check, probes
+from fastflow.engines.base import HEADROOM, NARROW, Encoded, Shape, check, probes
 from fastflow.model import Model
 from fastflow.snapshots import Snapshot
 
@@ -23,7 +23,8 @@ class Tail(NamedTuple):
     """What to run on the features and logits within the graph."""
 
     key: Hashable
-    run: Callable[[Tensor, Tensor], Encoded]
+    noise: Tensor
+    run: Callable[[Tensor, Tensor, Tensor], Encoded]
 
 
 def padded_size(images: int) -> int:
@@ -41,6 +42,8 @@ class Replay:
         with torch.inference_mode(False), torch.no_grad():
             self.module = fusion.fuse(model, model.prepare(pixels[:2]), dtype, stem)
         self.shape, self.device = shape, model.device
+        # Floats have no bounds of their own. Past this one, a batch counts as an overflow.
+        self.bound = model.prepare(pixels).abs().max().item() * HEADROOM / 4 if half else None
         self.inputs: dict[tuple[int, torch.dtype], Tensor] = {}
         self.graphs: dict[Hashable, Any] = {}
         self.recorder = graphs.Recorder(self.device)
@@ -59,8 +62,10 @@ class Replay:
         dtype = torch.float32 if pixels.is_floating_point() else pixels.dtype
         key = (padded_size(count), dtype, tail and tail.key)
         with self.lock, torch.inference_mode():
-            replay, inputs, outputs, _ = self.graphs.get(key) or self._record(key, tail)
+            replay, inputs, outputs, own = self.graphs.get(key) or self._record(key, tail)
             inputs[:count].copy_(pixels, non_blocking=True)
+            if tail:
+                own.noise.copy_(tail.noise)
             replay()
             with torch.inference_mode(False):
                 *found, total = (output[:count].clone() for output in outputs)
@@ -76,12 +81,17 @@ class Replay:
                 room, *self.shape, dtype=dtype, device=self.device
             )
         inputs = self.inputs[room, dtype][:size]
+        tail = tail and tail._replace(noise=tail.noise.clone())
 
         def run() -> Encoded:
             with torch.autocast(self.device.type, enabled=False):
                 features, logits = self.module(inputs)
-                rest = tail.run(features, logits) if tail else ()
-                return features, logits, *rest, features.sum(dim=1) + logits.sum(dim=1)
+                rest = tail.run(features, logits, tail.noise) if tail else ()
+                total = features.sum(dim=1) + logits.sum(dim=1)
+                if self.bound and dtype.is_floating_point:
+                    peaks = torch.linalg.vector_norm(inputs.flatten(1), torch.inf, dim=1)
+                    total.masked_fill_(peaks > self.bound, torch.nan)
+                return features, logits, *rest, total
 
         replay, outputs = self.recorder.record(run)
         if len(self.graphs) == MAX_GRAPHS:

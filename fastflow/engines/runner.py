@@ -14,7 +14,7 @@ from fastflow.engines import costs, runtime, tracing
 from fastflow.engines.base import Encoded, Engine, Shape, Unfit, first_line
 from fastflow.engines.eager import Eager, holds_in_half
 from fastflow.engines.replay import Replay, Tail
-from fastflow.inputs.images import Images, as_items, read_batches
+from fastflow.inputs.images import Images, as_items, float_shape, read_batches
 from fastflow.model import Model
 
 GPU = "cuda"
@@ -57,12 +57,20 @@ class Runner:
     images that came before and those that this job still has.
     """
 
-    def __init__(self, model: Model, count: int, precision: str = "auto", backend: str = "auto"):
+    def __init__(
+        self,
+        model: Model,
+        count: int,
+        precision: str = "auto",
+        backend: str = "auto",
+        shape: Shape | None = None,
+    ) -> None:
+        """`shape` is that of an image, if it is not the one that preprocessing makes."""
         self.model, self.left, self.classifier = model, count, model.require_classifier()
         weight = next(self.classifier.parameters(), None)
         device = model.device if weight is None else weight.device
         self.on_gpu, on_cpu = device.type == GPU, device.type == "cpu"
-        self.size = model.batch_size() if count > 1 else 1
+        self.size = model.batch_size(shape) if count > 1 else 1
         self.variant: Variant | None = None  # for the classifier as its user set it up
         self.made: dict[str, Any] = {}  # how the last batch ran, as fields of a result's settings
 
@@ -92,9 +100,9 @@ class Runner:
             self.made = {"engine": Eager.name}
             return Eager(model)(pixels)
         # A graph starts at once. Whether its weights were current is found out while it runs.
-        unchecked = snapshots.latest.get(self.classifier) if self.on_gpu else None
+        unchecked = snapshots.latest.get(model) if self.on_gpu else None
         slot = unchecked and unchecked.kept.get(self._key(shape))
-        if not (slot and slot.engine):
+        if not (slot and slot.engine and unchecked and unchecked.module() is self.classifier):
             unchecked, slot = None, self._slot(shape, len(pixels))
         engine = slot.engine or Eager(model, slot.half)
         try:
@@ -103,12 +111,17 @@ class Runner:
             else:
                 found = engine(pixels)
         except Exception as error:
-            if isinstance(engine, Eager) or self.variant.precision == "int8":
+            passing = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            if passing or isinstance(engine, Eager) or self.variant.precision == "int8":
                 raise
             # It passed its check, but not for this batch.
             slot.refuse(error)
             return self(pixels)
-        if not found and unchecked and snapshots.snapshot(self.classifier) is not unchecked:
+        if (
+            not found
+            and unchecked
+            and snapshots.snapshot(self.classifier, self.model) is not unchecked
+        ):
             return self(pixels, tail)
         if (
             slot.half
@@ -137,11 +150,12 @@ class Runner:
 
     def _key(self, shape: Shape) -> Hashable:
         model = self.model
-        return shape, model.preprocess, model.last_layer, model.feature_layer, self.variant
+        int8 = self.variant and self.variant.precision == "int8" and model.quantised
+        return shape, model.preprocess, model.last_layer, model.feature_layer, int8, self.variant
 
     def _slot(self, shape: Shape, images: int | None) -> Slot:
         assert self.variant is not None
-        known, key = snapshots.snapshot(self.classifier), self._key(shape)
+        known, key = snapshots.snapshot(self.classifier, self.model), self._key(shape)
         slot = known.kept.get(key)
         if slot is None:
             slot = Slot()
@@ -170,7 +184,9 @@ class Runner:
         if slot.images + left <= costs.LEAST_IMAGES:
             return False
         slot.work = slot.work or costs.Work(self.model, shape)
-        return slot.work.pays(slot.images + left, slot.batches + left // self.model.batch_size())
+        return slot.work.pays(
+            slot.images + left, slot.batches + left // self.model.batch_size(shape)
+        )
 
     def _build(self, shape: Shape, variant: Variant, half: bool) -> Engine:
         if self.on_gpu:
@@ -184,21 +200,21 @@ def _int8(model: Model, shape: Shape, variant: Variant) -> Engine:
             'precision="int8" needs calibrating on your images first: run fastflow.quantize '
             "(fastflow quantize)"
         )
-    graph = model.quantised.graph_for(model.require_classifier(), shape)
+    graph = model.quantised.graph_for(model, shape)
     return runtime.Runtime(graph, model.preprocess, variant.threads, variant.few)
 
 
 def encode_images(model: Model, images: Images) -> Iterator[Encoded]:
     """The features and logits of images in any form, a batch at a time."""
     items = as_items(images)
-    runner = Runner(model, len(items))
+    runner = Runner(model, len(items), shape=float_shape(items))
     return map(runner, read_batches(items, model.preprocess, runner.size, runner.on_gpu))
 
 
 def optimize(
     model: Model, shape: Shape | None = None, *, backend: str = "auto", precision: str = "auto"
 ) -> str:
-    """Prepare the classifier's fastest engine now, so that no later call waits for it.
+    """Prepare the classifier's fastest engine now, and not in the middle of later calls.
 
     Returns the engine's name. If the classifier must stay in eager torch, the error says why.
 
@@ -206,6 +222,7 @@ def optimize(
         shape: Of one image, such as (3, 224, 224). By default, the one that preprocessing makes.
         backend, precision: As they will be given to `sample`.
     """
+    backends.check_names(backend, precision)
     if shape is None:
         if model.preprocess is None:
             raise ValueError("this model does not know its input's size: pass shape=")

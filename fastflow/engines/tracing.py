@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from fastflow.backbone import stand_in
 from fastflow.engines.base import Encoded, Unfit
@@ -36,7 +37,9 @@ class Encoder(nn.Module):
         self.training = False
 
     def forward(self, images: Tensor) -> Encoded:
-        return tuple(output.float() for output in self.model.encode(images))
+        # Under any mode, MultiheadAttention leaves its fused path, which has no ONNX form.
+        with BaseTorchFunctionMode():
+            return tuple(output.float() for output in self.model.encode(images))
 
 
 class _Sealed(Tensor):

@@ -2,16 +2,16 @@
 
 import math
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -25,6 +25,16 @@ SUFFIXES = {
     *(".avif", ".heic", ".jp2", ".pgm", ".ppm", ".pbm"),
 }
 
+TURNS: dict[object, Image.Transpose] = {  # for each EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 
 class ImageError(ValueError):
     """One image cannot be read."""
@@ -34,16 +44,16 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def list_images(folder: Path) -> list[Path]:
-    """The image files below `folder`, in order of their paths."""
-    found = []
+def list_images(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """The image files below `folder`, in order of their paths. A link back up is not followed."""
+    found, above = [], (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
         if is_clutter(entry.name):
             continue
-        if entry.is_dir():
-            found += list_images(entry)
-        elif entry.suffix.lower() in SUFFIXES:
-            found.append(entry)
+        if not entry.is_dir():
+            found += [entry] * (entry.suffix.lower() in SUFFIXES)
+        elif not any(place.is_relative_to(entry.resolve()) for place in above):
+            found += list_images(entry, above)
     return found
 
 
@@ -67,6 +77,11 @@ def as_items(images: Images) -> Sequence[Any] | Tensor | np.ndarray:
     return list(images)
 
 
+def float_shape(items: Any) -> tuple[int, ...] | None:
+    """The shape of an image, if the items are preprocessed and so bring their own."""
+    return tuple(items[0].shape) if len(items) > 1 and _is_float(items[0]) else None
+
+
 def read_batches(
     items: Any, preprocess: Preprocess | None, size: int, pinned: bool = False
 ) -> Iterator[Tensor]:
@@ -77,7 +92,7 @@ def read_batches(
     return read_ahead(read, items, size)
 
 
-def read_ahead(read: Callable[[Any], T], items: Any, size: int, workers: int = 0) -> Iterator[T]:
+def read_ahead(read: Callable[..., T], items: Any, size: int, workers: int = 0) -> Iterator[T]:
     """Reads each batch while the caller works on the last: on threads, or in worker processes."""
     parts = (items[part] for part in slices(len(items), size))
     if workers:
@@ -92,15 +107,21 @@ def read_ahead(read: Callable[[Any], T], items: Any, size: int, workers: int = 0
     elif len(items) <= size:
         yield from map(read, parts)
     else:
+        stop = Event()
         with ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(read, next(parts))
-            for part in parts:
-                batch, coming = coming.result(), pool.submit(read, part)
-                yield batch
-            yield coming.result()
+            try:
+                coming = pool.submit(read, next(parts), stop=stop)
+                for part in parts:
+                    batch, coming = coming.result(), pool.submit(read, part, stop=stop)
+                    yield batch
+                yield coming.result()
+            finally:
+                stop.set()  # after an error or Ctrl-C, the next batch is not waited for
 
 
-def read_batch(items: Any, preprocess: Preprocess | None, pinned: bool = False) -> Tensor:
+def read_batch(
+    items: Any, preprocess: Preprocess | None, pinned: bool = False, stop: Event | None = None
+) -> Tensor:
     """Some entries of `as_items`, as cropped uint8 pixels or as the floats that they are."""
     if not isinstance(items, Tensor | np.ndarray) and _is_float(items[0]):
         if not all(_is_float(item) and item.shape == items[0].shape for item in items):
@@ -116,24 +137,24 @@ def read_batch(items: Any, preprocess: Preprocess | None, pinned: bool = False) 
         )
     if _needs_no_crop(items, preprocess):
         return items
-    pixels, errors = _read_all(items, preprocess, pinned)
+    pixels, errors = _read_all(items, preprocess, pinned, stop or Event())
     for error in filter(None, errors):
         raise error
     return pixels
 
 
 def read_files(
-    paths: Sequence[Any], preprocess: Preprocess, pinned: bool = False
+    paths: Sequence[Any], preprocess: Preprocess, pinned: bool = False, stop: Event | None = None
 ) -> tuple[Tensor, list[str | None]]:
     """The pixels of the files that can be read, and for each file why it cannot."""
-    pixels, errors = _read_all(paths, preprocess, pinned)
+    pixels, errors = _read_all(paths, preprocess, pinned, stop or Event())
     if any(errors):
         pixels = pixels[torch.tensor([error is None for error in errors], device="cpu")]
     return pixels, [str(error) if error else None for error in errors]
 
 
 def _read_all(
-    items: Sequence[Any], preprocess: Preprocess, pinned: bool
+    items: Sequence[Any], preprocess: Preprocess, pinned: bool, stop: Event
 ) -> tuple[Tensor, list[ImageError | None]]:
     """On as many threads as torch uses. Pillow decodes and resizes without the GIL."""
     shape = (len(items), preprocess.channels, *preprocess.size)
@@ -143,6 +164,8 @@ def _read_all(
 
     def work() -> None:
         for row in rows:
+            if stop.is_set():
+                raise CancelledError
             try:
                 places[row] = read_image(items[row], preprocess)
             except ImageError as error:
@@ -158,8 +181,9 @@ def _read_all(
         try:
             for task in [pool.submit(work) for _ in range(threads)]:
                 task.result()
-        finally:
-            deque(rows, maxlen=0)  # after an error or Ctrl-C, nothing is left to take
+        except BaseException:
+            stop.set()
+            raise
     return pixels, errors
 
 
@@ -187,9 +211,8 @@ def read_image(item: Any, preprocess: Preprocess) -> np.ndarray:
             return preprocess.crop(_to_rgb(item))
         with Image.open(item) as image:
             return preprocess.crop(_to_rgb(image))
-    # Pillow's decoders report damage with all of these.
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
+    except Exception as error:  # Pillow's decoders report damage with errors of every type
+        cause = getattr(error, "strerror", None) or str(error) or repr(error)
         if isinstance(error, Image.UnidentifiedImageError):
             cause = "it is empty, damaged or not in a known image format"
         raise ImageError(f"cannot read the image {item}: {cause}") from error
@@ -197,11 +220,15 @@ def read_image(item: Any, preprocess: Preprocess) -> np.ndarray:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     image.load()  # some formats turn upright as they load, or give their EXIF only then
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    kind = image.format
+    # ImageOps.exif_transpose would also write the other tags again, and fail on a mistyped one.
+    if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
+        image = image.transpose(turn)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 65535
+        if image.mode == "I" and kind not in ("PNG", "PPM") and values.max() < 256:
+            white = 255  # 32-bit integers have no range of their own
         if not (values.min() >= 0 and values.max() <= white):
             raise ValueError(f"its {image.mode} pixels leave the range 0 to {white}")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
