@@ -27,11 +27,13 @@ test-sanitized: setup
 	  $(BIN)/python -m pytest --capture=sys \
 	  -p tests.builds --extension $(SANITIZED)/fastflow/_cpu.*.so \
 	  tests/test_backends.py tests/test_cpu_extension.py tests/test_endurance.py \
-	  -k '(cpu- or threads or extension or 4000-cpu) and not heun_reproduces and not flat_memory'
+	  tests/test_faircal_kernels.py \
+	  -k '(cpu- or threads or extension or 4000-cpu or faircal) and not heun_reproduces and not flat_memory'
 
 # Needs g++-aarch64-linux-gnu and qemu-user. It leaves out the tests with thousands of draws.
 test-neon: setup build/neon
-	$(ONE_THREAD) $(BIN)/python -m pytest -p tests.builds tests/test_backends.py \
+	$(ONE_THREAD) $(BIN)/python -m pytest -p tests.builds \
+	  tests/test_backends.py tests/test_faircal_kernels.py \
 	  --emulated 'qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon' \
 	  -k 'neon and not heun_reproduces and not more_images'
 
@@ -49,7 +51,7 @@ bench: setup
 build/neon: tests/builds/main.cpp $(CPU_SOURCES)
 	mkdir -p build
 	aarch64-linux-gnu-g++ $$(cat csrc/cpu/compile_flags.txt) -Werror -DISA=neon -Icsrc/cpu \
-	  $< csrc/cpu/sampler.cpp csrc/cpu/kernel.cpp -o $@
+	  $< csrc/cpu/sampler.cpp csrc/cpu/pairs.cpp csrc/cpu/kernel.cpp -o $@
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(CPU_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

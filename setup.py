@@ -31,7 +31,8 @@ class NinjaBuild(build_ext):
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         includes = [f"-isystem{p}" for p in (pybind11.get_include(), sysconfig.get_path("include"))]
-        units = {"module": ("module", shlex.join(includes)), "sampler": ("sampler", "")}
+        units = {"module": ("module", shlex.join(includes))}
+        units |= {name: (name, "") for name in ("sampler", "pairs")}
         for isa, flags in INSTRUCTION_SETS[platform.machine()].items():
             units[isa] = ("kernel", f"{flags} -DISA={isa}")
 

@@ -1,4 +1,4 @@
-"""FairCal's targets: `python -m bench.faircal speed | fairness | agreement | command | lfw FILES`.
+"""FairCal's targets: `python -m bench.faircal PART`.
 
 The peer is scikit-learn's KMeans with one betacal fit for each cluster, as published.
 """
@@ -7,6 +7,7 @@ import argparse
 import tempfile
 import timeit
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from sklearn.preprocessing import normalize
 from bench.commands import measure
 from bench.faces import faces
 from fastflow import faircal
+
+SCORE_RUNS = 7
 
 
 class Peer:
@@ -76,7 +79,7 @@ def speed():
     times = {}
     for name, own, listed, labels in cases:
         fit = best(lambda: own.fit(embeddings, listed, labels), 2)  # noqa: B023
-        score = best(lambda: own.predict_proba(embeddings, listed), 3)  # noqa: B023
+        score = best(lambda: own.predict_proba(embeddings, listed), SCORE_RUNS)  # noqa: B023
         times[name] = fit, score
         ratios = np.divide(times["peer"], times[name])
         print(f"{name}: fit {fit:.2f} s ({ratios[0]:.1f}x), score {score:.3f} s ({ratios[1]:.1f}x)")
@@ -85,6 +88,32 @@ def speed():
     plain = best(lambda: [(unit[a] * unit[b]).sum(axis=1) for a, b in map(np.transpose, parts)], 1)
     ratio = plain / times["default"][1]
     print(f"the cosines alone, in plain NumPy: {plain:.2f} s ({ratio:.0f}x the default's scoring)")
+
+
+def scoring():
+    """Other orders, sizes and widths."""
+    rng, bfw = np.random.default_rng(0), faces()
+    count, images = len(bfw.pairs), len(bfw.embeddings)
+    cases = {
+        "BFW's size": (bfw, bfw.pairs),
+        "the same pairs, shuffled": (bfw, rng.permutation(bfw.pairs)),
+        "as many pairs, of any two images": (bfw, rng.integers(images, size=(count, 2))),
+        "6,000 of the pairs": (bfw, rng.permutation(bfw.pairs)[:6000]),
+        "100 pairs of 100 images": (
+            bfw._replace(embeddings=bfw.embeddings[:100]),
+            rng.integers(100, size=(100, 2)),
+        ),
+    }
+    for width in (128, 301):
+        data = faces(width=width)
+        cases[f"width {width}, shuffled"] = data, rng.permutation(data.pairs)
+    fitted = {}
+    for name, (data, pairs) in cases.items():
+        if (width := data.embeddings.shape[1]) not in fitted:
+            fitted[width] = [own.fit(*data[:3]) for own in (Peer(), faircal.FairCal())]
+        calls = (partial(own.predict_proba, data.embeddings, pairs) for own in fitted[width])
+        peer, ours = (1000 * best(call, SCORE_RUNS) for call in calls)
+        print(f"{name}: peer {peer:.1f} ms, default {ours:.2f} ms ({peer / ours:.1f}x)")
 
 
 def agreement():
@@ -107,7 +136,6 @@ def agreement():
 
 def converge(peer, embeddings, pairs, same):
     """betacal leaves L-BFGS at its default tolerance. Give its regressions a tight one."""
-    from functools import partial
     from unittest import mock
 
     from sklearn.linear_model import LogisticRegression
@@ -171,7 +199,7 @@ def command(times="1"):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, fairness, agreement, command, lfw)}
+    parts = {part.__name__: part for part in (speed, scoring, fairness, agreement, command, lfw)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("inputs", nargs="*", help="lfw: embeddings and pairs; command: a multiple")

@@ -18,3 +18,22 @@ class Sampler:
     def run(
         self, features: np.ndarray, logits: np.ndarray, noise: np.ndarray, threads: int, /
     ) -> tuple[np.ndarray, np.ndarray, bool]: ...
+
+class PairScorer:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def cosines(
+        self, values: np.ndarray, lengths: np.ndarray, pairs: np.ndarray, out: np.ndarray, /
+    ) -> None: ...
+    def mark(self, pairs: np.ndarray, out: np.ndarray, /) -> None: ...
+    def nearest(
+        self, values: np.ndarray, lengths: np.ndarray, centres: np.ndarray, out: np.ndarray, /
+    ) -> None: ...
+    def beta(
+        self,
+        maps: np.ndarray,
+        edge: float,
+        cosines: np.ndarray,
+        sides: np.ndarray,
+        out: np.ndarray,
+        /,
+    ) -> None: ...

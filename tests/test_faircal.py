@@ -18,7 +18,8 @@ import fastflow
 from bench.faces import faces
 from bench.faircal import Peer, converge
 from fastflow import faircal
-from fastflow.faircal import FSN, GST, Baseline, FairCal, Oracle, base, make_pairs, vectors
+from fastflow.backends import cpu
+from fastflow.faircal import FSN, GST, Baseline, FairCal, Oracle, base, make_pairs, native, vectors
 from fastflow.faircal.report import VerificationReport
 from fastflow.faircal.tally import FOLDS, Grid, Sample
 
@@ -166,13 +167,22 @@ def test_precision_length_and_tensors_change_nothing():
             np.testing.assert_allclose(match(found, given), expected, atol=1e-9)
 
 
-def test_both_routes_to_cosines_agree_in_any_block(monkeypatch):
-    monkeypatch.setattr(vectors, "BLOCK", 1000)
-    pairs = np.random.default_rng(0).integers(60, size=(2500, 2))
-    found = vectors.Vectors.take(E, np.arange(len(E)), None)
-    np.testing.assert_allclose(found.cosines(pairs), cosines(pairs), atol=1e-6)
-    gathered = found._gathered(*torch.tensor(pairs.T))
-    np.testing.assert_allclose(gathered, (E[pairs[:, 0]] * E[pairs[:, 1]]).sum(1), atol=1e-5)
+def test_torch_alone_gives_the_same(fitted, monkeypatch):
+    monkeypatch.setattr(native, "PAIRS", 1000)
+    monkeypatch.setattr(vectors, "BLOCK", 100)
+    expected = match(fitted, pairs=PAIRS[::3])
+    monkeypatch.setattr(vectors, "BLOCK", 5000)
+    monkeypatch.setattr(cpu, "UNAVAILABLE", "there was no compiler")
+    np.testing.assert_allclose(match(fitted, pairs=PAIRS[::3]), expected, atol=2e-5)
+    np.testing.assert_allclose(
+        match(clone(fitted).fit(E, PAIRS, SAME, GROUPS))[::3], expected, atol=1e-3
+    )
+
+
+def test_a_probability_ignores_the_other_pairs():
+    found, order = FairCal(8).fit(E, PAIRS, SAME), np.random.default_rng(0).permutation(len(PAIRS))
+    for rows in (order, order[:1], order[:77]):
+        assert np.array_equal(match(found, pairs=PAIRS[rows, ::-1]), match(found)[rows])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,7 +1,8 @@
-// The head and its solver loop. setup.py builds this file once for each instruction set, and names
-// the build in ISA. fastflow/backends/reference.py defines what it computes.
+// The head and its solver loop. setup.py builds this file, and so pair_kernels.h, once for each
+// instruction set, and names the build in ISA. fastflow/backends/reference.py defines the head.
 
 #include "matmul.h"
+#include "pair_kernels.h"
 
 namespace fastflow {
 namespace {
@@ -339,6 +340,8 @@ void solve(const Program& p, const Job& job, std::int64_t first, int rows, Tile&
 
 #define QUOTE(text) #text
 #define NAME(isa) QUOTE(isa)
-extern const Kernels ISA = {NAME(ISA), kLanes, kPanel, read_image, condition, solve};
+extern const Kernels ISA = {
+    NAME(ISA), kLanes, kPanel, read_image, condition, solve, add_dots, nearest, beta,
+};
 
 }  // namespace fastflow

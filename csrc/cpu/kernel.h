@@ -97,6 +97,31 @@ struct alignas(64) Tile {
   float steps[kTileRows];
 };
 
+// FairCal. One call of a kernel takes at most this many pairs, or images: its scratch stays in L1.
+constexpr int kPairRun = 512, kImageRun = 8 * kGroupRows;
+
+// Columns of the embeddings that are multiplied at once. With 64, summing the lanes costs too much.
+constexpr int kSlice = 128;
+
+using Couple = int[2];
+
+struct Embeddings {
+  const float* values;   // [images][width]
+  const float* lengths;  // [images]
+  std::int64_t images;
+  int width;
+};
+
+struct Centres {
+  const float* values;  // [count / panel][width][panel], padded with zeros
+  const float* halves;  // of their squared lengths, padded with infinity
+  int count;
+};
+
+struct BetaMap {
+  double a, b, c, size;
+};
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -107,6 +132,13 @@ struct Kernels {
   void (*condition)(const Program&, const Job&, int first_image, int images, int panel);
   // `states` holds 4 * (state + 1) * kTileRows floats.
   void (*solve)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
+
+  // Over `width` columns, at most kSlice. `pairs` and `sums` are padded to a multiple of the lanes.
+  void (*add_dots)(const float* rows, std::int64_t stride, int width, const Couple* pairs,
+                   int count, float* sums);
+  void (*nearest)(const Embeddings&, const Centres&, std::int64_t first, int images, int* out);
+  void (*beta)(const BetaMap*, double edge, const float* cosines, const Couple* sides, int count,
+               double* out);
 };
 
 }  // namespace fastflow

@@ -15,6 +15,7 @@
 #include <numeric>
 #include <string>
 
+#include "pairs.h"
 #include "sampler.h"
 
 namespace py = pybind11;
@@ -36,8 +37,8 @@ void require(bool condition, const char* message) {
 template <class T = float>
 const T* checked(py::handle given, const char* name, std::initializer_list<py::ssize_t> shape) {
   if (!Array<T>::check_(given)) {
-    const std::string bits = std::to_string(8 * sizeof(T));
-    throw py::type_error(std::string(name) + " must be a contiguous float" + bits + " array");
+    const std::string type = py::str(py::dtype::of<T>());
+    throw py::type_error(std::string(name) + " must be a contiguous " + type + " array");
   }
   const auto array = py::reinterpret_borrow<py::array>(given);
   if (!std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim())) {
@@ -47,13 +48,18 @@ const T* checked(py::handle given, const char* name, std::initializer_list<py::s
   return static_cast<const T*>(array.data());
 }
 
-std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
-                              const std::vector<int>& sizes, std::array<float, 2> start,
-                              const py::dict& arrays, const std::array<py::array, 4>& hidden) {
+const Kernels& kernels_for(const std::string& isa) {
   const auto builds = supported_kernels();
   const auto build =
       std::find_if(builds.begin(), builds.end(), [&](auto* k) { return k->name == isa; });
   require(build != builds.end(), "this processor cannot run that instruction set");
+  return **build;
+}
+
+std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
+                              const std::vector<int>& sizes, std::array<float, 2> start,
+                              const py::dict& arrays, const std::array<py::array, 4>& hidden) {
+  const Kernels& kernels = kernels_for(isa);
   const std::int64_t state = std::accumulate(sizes.begin(), sizes.end(), std::int64_t(0));
   require(state > 0 && state < 1 << 20 && *std::min_element(sizes.begin(), sizes.end()) >= 2,
           "each attribute needs at least two classes, and the state under 2**20");
@@ -90,7 +96,7 @@ std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
   a.scale = checked<double>(arrays["scale"], "scale", {evaluations, kUnits});
   a.shift = checked<double>(arrays["shift"], "shift", {evaluations, kUnits});
   a.table = get("table", {evaluations, 6});
-  return std::make_unique<Sampler>(**build, p, a);
+  return std::make_unique<Sampler>(kernels, p, a);
 }
 
 // Python hears a signal only on its main thread, so that one waits while another does the work.
@@ -138,6 +144,80 @@ py::tuple run(const Sampler& sampler, const py::array& features, const py::array
   return py::make_tuple(draws, mean, std::all_of(call.mean, call.mean + mean.size(), finite));
 }
 
+PairScorer make_scorer(const std::string& isa, int threads) {
+  require(threads > 0, "there must be at least one thread");
+  return {kernels_for(isa), threads};
+}
+
+int length(const py::array& array, int axis = 0) {
+  require(array.shape(axis) < 1 << 30, "an axis must be shorter than 2**30");
+  return int(array.shape(axis));
+}
+
+// [count, 2] indices, each from 0 to below `limit`.
+template <class T>
+auto checked_couples(const py::array& given, const char* name, int count, T limit, int threads) {
+  const T* values = checked<T>(given, name, {count, 2});
+  std::make_unsigned_t<T> signs = 0;  // the top bit is set by an index below 0 or past the limit
+#pragma omp parallel for num_threads(threads) reduction(| : signs) if (count > 1 << 14)
+  for (int i = 0; i < 2 * count; ++i) signs |= values[i] | (limit - 1 - decltype(signs)(values[i]));
+  if (T(signs) < 0) throw py::index_error(std::string(name) + " has an index out of range");
+  return reinterpret_cast<const T(*)[2]>(values);
+}
+
+template <class T>
+T* checked_out(py::array& out, int count) {
+  checked<T>(out, "out", {count});
+  return static_cast<T*>(out.mutable_data());
+}
+
+Embeddings checked_embeddings(const py::array& values, const py::array& lengths) {
+  const int images = length(values), width = length(values, 1);
+  require(width > 0, "the embeddings must have a width");
+  return {checked(values, "values", {images, width}), checked(lengths, "lengths", {images}), images,
+          width};
+}
+
+void cosines(const PairScorer& scorer, const py::array& values, const py::array& lengths,
+             const py::array& pairs, py::array out) {
+  const Embeddings e = checked_embeddings(values, lengths);
+  const int count = length(pairs);
+  const auto* rows = checked_couples(pairs, "pairs", count, e.images, scorer.threads);
+  float* found = checked_out<float>(out, count);
+  py::gil_scoped_release unlocked;
+  scorer.cosines(e, rows, count, found);
+}
+
+void mark(const PairScorer& scorer, const py::array& pairs, py::array out) {
+  const int count = length(pairs);
+  const std::int64_t images = length(out);
+  const auto* rows = checked_couples(pairs, "pairs", count, images, scorer.threads);
+  scorer.mark(rows, count, checked_out<bool>(out, int(images)));
+}
+
+void nearest(const PairScorer& scorer, const py::array& values, const py::array& lengths,
+             const py::array& centres, py::array out) {
+  const Embeddings e = checked_embeddings(values, lengths);
+  const int count = length(centres);
+  require(count > 0, "there must be at least one centre");
+  const float* points = checked(centres, "centres", {count, e.width});
+  int* found = checked_out<int>(out, int(e.images));
+  py::gil_scoped_release unlocked;
+  scorer.nearest(e, points, count, found);
+}
+
+void beta(const PairScorer& scorer, const py::array& maps, double edge, const py::array& cosines,
+          const py::array& sides, py::array out) {
+  const int clusters = length(maps), count = length(cosines);
+  const auto* table =
+      reinterpret_cast<const BetaMap*>(checked<double>(maps, "maps", {clusters, 4}));
+  const float* scores = checked(cosines, "cosines", {count});
+  const auto* couples = checked_couples(sides, "sides", count, clusters, scorer.threads);
+  double* found = checked_out<double>(out, count);
+  py::gil_scoped_release unlocked;
+  scorer.beta(table, edge, scores, couples, count, found);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -154,4 +234,10 @@ PYBIND11_MODULE(_cpu, module) {
     require(registered == 0, "cannot register a fork handler");
   });
   py::class_<Sampler>(module, "Sampler").def(py::init(&make)).def("run", &run);
+  py::class_<PairScorer>(module, "PairScorer")
+      .def(py::init(&make_scorer))
+      .def("cosines", &cosines)
+      .def("mark", &mark)
+      .def("nearest", &nearest)
+      .def("beta", &beta);
 }

@@ -73,6 +73,7 @@ constexpr SelectionTable kSelections;
 // at_least(x, floor) keeps a NaN in x, so that an overflow cannot turn into an answer.
 // add_pair_products(sum, a, b) adds the products of both int16 halves of each lane. It wraps: the
 // int16s of a row that holds NaN are arbitrary, and only its step says so.
+// add_neighbours(a, b) gives a0 + a1, a2 + a3, ... and then the same of b.
 // zip_low and zip_high interleave the int16s of each 128 bits of two vectors.
 #if defined(__AVX512F__)
 
@@ -82,6 +83,11 @@ INLINE Ints zip_low(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi16(__m512i(
 INLINE Ints zip_high(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi16(__m512i(a), __m512i(b))); }
 INLINE Floats permute(Floats x, Ints lanes) {
   return _mm512_maskz_permutexvar_ps(-1, __m512i(lanes), x);
+}
+INLINE Floats add_neighbours(Floats a, Floats b) {
+  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, __m512i(even), b) +
+         _mm512_permutex2var_ps(a, __m512i(even + 1), b);
 }
 INLINE void store_int16(void* to, Ints x) {
   store(to, _mm512_maskz_cvtepi32_epi16(-1, __m512i(x)));
@@ -110,6 +116,9 @@ INLINE Ints round_to_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
 INLINE Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi16(__m256i(a), __m256i(b))); }
 INLINE Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi16(__m256i(a), __m256i(b))); }
 INLINE Floats permute(Floats x, Ints lanes) { return _mm256_permutevar8x32_ps(x, __m256i(lanes)); }
+INLINE Floats add_neighbours(Floats a, Floats b) {
+  return Floats(_mm256_permute4x64_pd(__m256d(_mm256_hadd_ps(a, b)), 0xd8));
+}
 INLINE void store_int16(void* to, Ints x) {
   const __m128i high = _mm256_extracti128_si256(__m256i(x), 1);
   store(to, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), high));
@@ -128,6 +137,7 @@ INLINE Ints zip_high(Ints a, Ints b) { return Ints(vzip2q_s16(int16x8_t(a), int1
 INLINE Floats permute(Floats x, Ints lanes) {
   return Floats(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(lanes * 0x04040404 + 0x03020100)));
 }
+INLINE Floats add_neighbours(Floats a, Floats b) { return vpaddq_f32(a, b); }
 INLINE void store_int16(void* to, Ints x) { store(to, vmovn_s32(x)); }
 INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   const int16x8_t x = int16x8_t(a), y = int16x8_t(b);

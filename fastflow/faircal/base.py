@@ -69,7 +69,7 @@ class Calibrator(BaseEstimator):
         # The products here are small, and idle BLAS threads spin on the cores that OpenMP's need.
         with threadpool_limits(1, "blas"):
             clusters = self._find_clusters(vectors, groups, given, len(matrix), seed)
-            sides = self._sides(vectors, pairs, groups, given, len(matrix)).cpu().numpy()
+            sides = self._sides(vectors, pairs, groups, given, len(matrix)).cpu().numpy().copy()
             fitted = self._fit(Sample(cosines, same, sides, folds, clusters, self._published), seed)
 
         self.maps_, self.strength_ = fitted.maps, fitted.strengths
@@ -90,7 +90,7 @@ class Calibrator(BaseEstimator):
             rows, pairs = in_use(given, len(matrix))
             vectors = Vectors.take(matrix, rows, self.device)
             sides = self._sides(vectors, pairs, groups, given, len(matrix))
-            found[1] = self.maps_.listed(vectors.cosines(pairs), *sides).cpu().numpy()
+            self.maps_.listed(vectors.cosines(pairs), sides, out=torch.from_numpy(found[1]))
             np.subtract(1, found[1], out=found[0])
         return found.T
 
@@ -232,8 +232,8 @@ class Calibrator(BaseEstimator):
         self, vectors: Vectors, pairs: np.ndarray, groups: Any, given: np.ndarray, images: int
     ) -> Tensor:
         """[2, pairs] clusters. `pairs` are rows of `vectors`, and `given` of all `images`."""
-        clusters = self._clusters(vectors).int().cpu().numpy()
-        return torch.from_numpy(clusters.take(pairs.T)).to(vectors.values.device)
+        clusters = self._clusters(vectors).cpu().numpy()
+        return torch.from_numpy(clusters.take(pairs).T).to(vectors.values.device)
 
     def _fit(self, sample: Sample, seed: int) -> Fitted:
         raise NotImplementedError

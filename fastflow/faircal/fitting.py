@@ -96,8 +96,8 @@ def fit_offsets(sample: Sample, fpr: float, calibration: str, bins: int) -> Fitt
     moved = shifted(torch.from_numpy(sample.cosines), left, right, final).numpy()
     together = replace(sample, cosines=moved, sides=np.zeros_like(sample.sides), clusters=1)
     maps = fit_maps(together, calibration, bins, 0, 0).maps
-    cosines, first, second = sample.held_out(impostors)
+    cosines, unseen_sides = sample.held_out(impostors)
     others = torch.tensor(offsets[:-1].ravel())
-    unseen = shifted(cosines, first, second, others) * (1 + others.abs().max())
-    probabilities = maps.listed(unseen / (1 + final.abs().max()), first, second).numpy()
+    unseen = shifted(cosines, unseen_sides[0], unseen_sides[1], others) * (1 + others.abs().max())
+    probabilities = maps.listed(unseen / (1 + final.abs().max()), unseen_sides).numpy()
     return Fitted(replace(maps, sizes=torch.tensor(sample.sizes), offsets=final), probabilities)

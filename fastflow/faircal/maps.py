@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastflow.faircal import native
+
 EDGE = 1e-7  # how near p comes to 0 and 1: about the rounding of a float32 cosine
+EMPTY = 1e-9  # added to each size, so that two empty clusters count alike
 CHUNK = 1 << 16  # pairs at once, so that the intermediate values stay in a CPU's cache
 
 
@@ -38,19 +41,23 @@ class Maps:
         inputs = self._inputs(cosines)
         if len(self.values) == 1:
             return self._apply(*inputs, first.new_zeros(1))
-        sizes = self.sizes + 1e-9  # two empty clusters count alike
+        sizes = self.sizes + EMPTY
         own, other = pick(sizes, first), pick(sizes, second)
         total = self._apply(*inputs, first).mul_(own) + self._apply(*inputs, second).mul_(other)
         return total.div_(own + other)
 
-    def listed(self, cosines: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        """The same for a list of any length, in bounded memory."""
+    def listed(self, cosines: Tensor, sides: Tensor, out: Tensor | None = None) -> Tensor:
+        """The same for any number of pairs and their [2, pairs] clusters, in bounded memory."""
+        found = torch.empty(len(cosines), dtype=torch.float64) if out is None else out
+        plain = self.knots is None and self.offsets is None and cosines.dtype == torch.float32
+        if plain and (kernels := native.scorer(cosines)):
+            table = torch.column_stack([self.values, self.sizes + EMPTY]).numpy()
+            couples = sides.T.contiguous() if len(table) > 1 else sides.new_zeros(len(found), 2)
+            kernels.beta(table, EDGE, cosines.numpy(), couples.numpy(), found.numpy())
+            return found
         step, maps = CHUNK if cosines.is_cpu else 64 * CHUNK, self.to(cosines.device)
-        found = cosines.new_empty(len(cosines), dtype=torch.float64)
-        for out, *part in zip(
-            *(t.split(step) for t in (found, cosines, first, second)), strict=True
-        ):
-            out.copy_(maps(*part))
+        for own, *part in zip(*(t.split(step) for t in (found, cosines, *sides)), strict=True):
+            own.copy_(maps(*part))
         return found
 
     def _inputs(self, cosines: Tensor) -> tuple[Tensor, Tensor]:

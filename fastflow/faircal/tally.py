@@ -34,10 +34,10 @@ class Sample:
         parts = first, second[first != second] if self.once else second
         return sum((np.bincount(p, minlength=self.clusters) for p in parts), np.zeros(1))
 
-    def held_out(self, rows: np.ndarray) -> list[torch.Tensor]:
+    def held_out(self, rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """Arguments for FOLDS × clusters maps: each image gets one that never saw its identity."""
         sides = self.folds.take(rows, 1).astype(np.int32) * self.clusters + self.sides.take(rows, 1)
-        return [torch.from_numpy(part) for part in (self.cosines[rows], *sides)]
+        return torch.from_numpy(self.cosines[rows]), torch.from_numpy(np.column_stack(sides).T)
 
 
 class Grid:

@@ -2,12 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fastflow.faircal import native
 
 MAX_PAIRS = 100_000_000
 MAX_VALUES = 2_000_000_000  # of the embeddings in use: 8 GB
@@ -56,7 +57,7 @@ def as_pairs(pairs: Any, images: int) -> np.ndarray:
         raise ValueError(
             f"pair {pair} is {rows[pair].tolist()}, and the embeddings have rows 0 to {images - 1}"
         )
-    return rows.astype(np.int64, copy=False)
+    return np.require(rows, np.int64, ["C", "A"])
 
 
 def as_same(same: Any, pairs: int) -> np.ndarray:
@@ -88,7 +89,7 @@ class Vectors:
         part = matrix if len(rows) == len(matrix) else matrix[rows]
         if isinstance(part, np.ndarray):
             with np.errstate(over="ignore"):
-                part = torch.from_numpy(np.require(part, np.float32, ["C", "W"]))
+                part = torch.from_numpy(np.require(part, np.float32, ["C", "W", "A"]))
         values = part.to(device or part.device, torch.float32).contiguous()
         lengths = torch.linalg.vector_norm(values, dim=1)
         # Past these, products of two lengths leave float32.
@@ -103,52 +104,44 @@ class Vectors:
         return self.values / self.lengths[:, None]
 
     def nearest(self, centres: np.ndarray) -> Tensor:
-        points = torch.tensor(centres, device=self.values.device)
-        half, step = points.square().sum(dim=1) / 2, BLOCK // len(points)
-        with torch.autocast(points.device.type, enabled=False):
-            parts = zip(self.values.split(step), self.lengths.split(step), strict=True)
-            return torch.cat([(x @ points.T).addr_(n, half, alpha=-1).argmax(1) for x, n in parts])
-
-    def cosines(self, pairs: np.ndarray) -> Tensor:
-        dots = self._sampled if self.values.is_cpu else self._gathered
-        found = torch.empty(len(pairs), dtype=torch.float32, device=self.values.device)
-        for start in range(0, len(pairs), BLOCK):
-            left, right = torch.from_numpy(pairs[start : start + BLOCK].T.copy()).to(found.device)
-            scale = self.lengths.index_select(0, left).mul_(self.lengths.index_select(0, right))
-            torch.div(dots(left, right), scale, out=found[start : start + BLOCK])
+        points = torch.tensor(centres, dtype=torch.float32, device=self.values.device).contiguous()
+        found = torch.empty_like(self.lengths, dtype=torch.int32)
+        kernels = native.scorer(points)
+        step = (64 * BLOCK if kernels else BLOCK) // len(points)
+        parts = (own.split(step) for own in (self.values, self.lengths, found))
+        for values, lengths, out in zip(*parts, strict=True):
+            if kernels:
+                kernels.nearest(values.numpy(), lengths.numpy(), points.numpy(), out.numpy())
+                continue
+            with torch.autocast(points.device.type, enabled=False):
+                halves = points.square().sum(dim=1) / 2
+                out.copy_((values @ points.T).addr_(lengths, halves, alpha=-1).argmax(1))
         return found
 
-    def _gathered(self, left: Tensor, right: Tensor) -> Tensor:
-        step = max(1, 16 * BLOCK // self.values.shape[1])
-        parts = zip(left.split(step), right.split(step), strict=True)
-        return torch.cat([self.values[a].mul_(self.values[b]).sum(dim=1) for a, b in parts])
-
-    def _sampled(self, left: Tensor, right: Tensor) -> Tensor:
-        """The pairs as the entries of a sparse product, which copies no embedding."""
-        count = len(self.values)
-        if len(left) > count * count:  # more than a sparse matrix has room for
-            return self._gathered(left, right)
-        order = left.int().sort().indices
-        starts = torch.nn.functional.pad(left.bincount(minlength=count).cumsum(0), (1, 0))
-        entries = starts, right.index_select(0, order), self.values.new_zeros(len(left))
-        _spend_beta_warning()
-        pattern = torch.sparse_csr_tensor(*entries, (count, count), check_invariants=False)
-        dots = torch.sparse.sampled_addmm(pattern, self.values, self.values.T, beta=0).values()
-        return torch.empty_like(dots).scatter_(0, order, dots)
-
-
-@cache
-def _spend_beta_warning() -> None:
-    """torch says once that sparse tensors are in beta. A filter in each call would race."""
-    with warnings.catch_warnings(action="ignore"):
-        torch.sparse_csr_tensor([0], [], [], (0, 0), check_invariants=False, device="cpu")
+    def cosines(self, pairs: np.ndarray) -> Tensor:
+        values, lengths = self.values, self.lengths
+        found, kernels = lengths.new_empty(len(pairs)), native.scorer(values)
+        gathered = BLOCK // 4 if values.is_cpu else 16 * BLOCK  # on a CPU, to stay in the cache
+        step = native.PAIRS if kernels else max(1, gathered // values.shape[1])
+        for start in range(0, len(pairs), step):
+            own, out = pairs[start : start + step], found[start : start + step]
+            if kernels:
+                kernels.cosines(values.numpy(), lengths.numpy(), own, out.numpy())
+                continue
+            left, right = torch.tensor(own, device=found.device).T
+            dots = values.index_select(0, left).mul_(values.index_select(0, right)).sum(dim=1)
+            torch.div(dots, lengths[left] * lengths[right], out=out)
+        return found
 
 
 def in_use(pairs: np.ndarray, images: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows that the pairs name, and the pairs as positions among those."""
     used = np.zeros(images, bool)
-    used[pairs.ravel()] = True
-    return np.flatnonzero(used), pairs if used.all() else (used.cumsum() - 1)[pairs]
+    if kernels := native.scorer():
+        kernels.mark(pairs, used)
+    else:
+        used[pairs.ravel()] = True
+    return np.flatnonzero(used), pairs if used.all() else (used.cumsum() - 1).take(pairs)
 
 
 def find_centres(vectors: Vectors, clusters: int, seed: int, published: bool) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The interface of `fastflow._cpu`, over a build of main.cpp for a processor with no Python."""
 
 import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +20,19 @@ class Emulated:
     def survive_forks(self):
         """Every call has a process of its own."""
 
+    def call(self, parts, *arguments):
+        given = b"".join(np.int64(part.nbytes).tobytes() + part.tobytes() for part in parts)
+        return subprocess.check_output([*self.command, *arguments], input=given)
+
+    def PairScorer(self, isa, threads):
+        def run(method, *arguments):
+            *parts, out = map(np.asarray, arguments)
+            numbers = np.int32([*parts[0].shape, len(parts[-1]), len(out), threads])
+            out[:] = np.frombuffer(self.call([numbers, *parts], isa, method), out.dtype)
+
+        methods = "cosines", "mark", "nearest", "beta"
+        return SimpleNamespace(**{name: partial(run, name) for name in methods})
+
     def Sampler(self, isa, half, anchored, sizes, start, arrays, hidden):
         def run(features, logits, noise, threads):
             (images, state), n = logits.shape, noise.shape[-2]
@@ -27,8 +41,7 @@ class Emulated:
             parts = [np.int32(numbers), np.int32(sizes), np.float32(start), *hidden]
             parts += [arrays[name] for name in (*ARRAYS.split(), "table", "scale", "shift")]
             parts += [features, logits, noise]
-            given = b"".join(np.int64(part.nbytes).tobytes() + part.tobytes() for part in parts)
-            found = subprocess.check_output([*self.command, isa], input=given)
+            found = self.call(parts, isa)
             mean, draws = np.split(np.frombuffer(found, np.float32).copy(), [images * state])
             finite = np.isfinite(mean).all()
             return draws.reshape(images, n, state), mean.reshape(images, state), finite

@@ -1,9 +1,11 @@
-// One call of the sampler, for emulated.py. With no argument it lists the instruction sets.
+// One call of the extension, for emulated.py. With no argument it lists the instruction sets.
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
+#include "pairs.h"
 #include "sampler.h"
 
 using namespace fastflow;
@@ -51,12 +53,42 @@ void run(const Kernels& kernels) {
   std::fwrite(out.data(), sizeof(float), out.size(), stdout);
 }
 
+template <class T, class Call>
+void print(int count, Call call) {
+  const auto out = std::make_unique<T[]>(count);
+  call(out.get());
+  std::fwrite(out.get(), sizeof(T), count, stdout);
+}
+
+// First come the shape of the first array, the lengths of the last and of the output, and threads.
+void score(const Kernels& kernels, const std::string& method) {
+  const int* number = next<int>();
+  const int rows = number[0], width = number[1], last = number[2], count = number[3];
+  const PairScorer scorer = {kernels, number[4]};
+  if (method == "mark") {
+    return print<bool>(count, [&](auto* out) { scorer.mark(next<std::int64_t[2]>(), rows, out); });
+  }
+  if (method == "beta") {
+    const BetaMap* maps = next<BetaMap>();
+    const double edge = *next<double>();
+    const float* cosines = next();
+    const Couple* sides = next<Couple>();
+    return print<double>(count,
+                         [&](auto* out) { scorer.beta(maps, edge, cosines, sides, count, out); });
+  }
+  const Embeddings e = {next(), next(), rows, width};
+  if (method == "nearest") {
+    return print<int>(count, [&](auto* out) { scorer.nearest(e, next(), last, out); });
+  }
+  print<float>(count, [&](auto* out) { scorer.cosines(e, next<std::int64_t[2]>(), count, out); });
+}
+
 int main(int count, char** arguments) {
   for (const Kernels* kernels : supported_kernels()) {
     if (count == 1) {
       std::puts(kernels->name);
     } else if (!std::strcmp(kernels->name, arguments[1])) {
-      run(*kernels);
+      count == 2 ? run(*kernels) : score(*kernels, arguments[2]);
     }
   }
 }
