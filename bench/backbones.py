@@ -115,7 +115,7 @@ def cpu_peers(model, cell, images, compiled):
     if compiled and cell.precision != "int8":
         size = max(size for size in sizes if size <= 15)
         with torch._inductor.config.patch(freezing=True):
-            run = torch.compile(last, dynamic=False)
+            run = torch.compile(last, dynamic=False, options={"cpp_wrapper": True})
             run(images[:size])
         yield "torch.compile", then(in_parts(run, size), eager_head)
 

@@ -32,7 +32,7 @@ class Rates:
     per_weight: float
 
 
-CPU_THREAD = Rates(85e9, 0.7e9, 0.45, 10e-6, 0.45, 0.5e-3, 25e-9)
+CPU_THREAD = Rates(85e9, 0.7e9, 0.45, 10e-6, 0.15, 0.5e-3, 25e-9)
 GPU = Rates(100e12, 100e9, 0.5, 15e-6, 3.0, 15e-3, 2e-9)
 USEFUL_THREADS = 16  # eager torch gains little from more
 

@@ -12,7 +12,6 @@ from fastflow.backends import openmp
 from fastflow.engines import tracing
 from fastflow.engines.base import EXACT, Encoded, Shape, check, probes
 from fastflow.engines.sessions import onnxruntime, open_session
-from fastflow.inputs.images import slices
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
 
@@ -37,12 +36,10 @@ class Runtime:
         rounds = math.ceil(images.size / (TASK_VALUES * self.workers))
         if self.workers * rounds == 1:
             return tuple(map(torch.from_numpy, self._run(images)))
-        size = math.ceil(len(images) / (self.workers * rounds))
+        tasks = np.array_split(images, min(self.workers * rounds, len(images)))
         options, pool = onnxruntime().RunOptions(), ThreadPoolExecutor(self.workers)
         try:
-            parts = list(
-                pool.map(lambda i: self._run(images[i], options), slices(len(images), size))
-            )
+            parts = list(pool.map(lambda task: self._run(task, options), tasks))
         finally:
             options.terminate = True  # after Ctrl-C
             pool.shutdown(cancel_futures=True)

@@ -16,6 +16,7 @@ from fastflow.engines.base import Encoded, Unfit
 from fastflow.model import Model
 
 OPSET = 18
+EXPORTER = "torch.onnx._internal.torchscript_exporter"
 HOOKED = "it has forward hooks, which a trace would not call"
 # torch's tracers keep their state in globals.
 LOCK = threading.RLock()
@@ -84,6 +85,8 @@ def to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str]
         torch.autocast("cpu", enabled=False),
         # A failure would print its whole graph to standard output, where predictions go.
         patch.object(torch._C, "_jit_onnx_log", lambda *_: None),
+        # This step is for custom operators, and its import of onnx would take half of the time.
+        patch(f"{EXPORTER}.onnx_proto_utils._add_onnxscript_fn", lambda graph, _: graph),
     ):
         # The tracing exporter takes a tenth of a second, where the newer one takes several.
         torch.onnx.export(
