@@ -117,14 +117,24 @@ INLINE Doubles clamp(Doubles x, double low, double high) {
   return x < low ? low : x > high ? high : x;
 }
 
+// With the even and odd terms apart, since one long chain of multiplications would wait on itself.
+template <int Terms, class Coefficient>
+INLINE Doubles polynomial(Doubles x, Coefficient coefficient) {
+  Doubles even = coefficient(Terms - 2) - Doubles{}, odd = coefficient(Terms - 1) - Doubles{};
+  UNROLL for (int k = Terms - 4; k >= 0; k -= 2) {
+    even = even * (x * x) + coefficient(k);
+    odd = odd * (x * x) + coefficient(k + 1);
+  }
+  return odd * x + even;
+}
+
 // For x = 2^n m with m near 1, ln m = 2 atanh(s) with s = (m - 1) / (m + 1), which is under 0.172.
 INLINE Doubles log_positive(Doubles x) {
   const Bits exponent = Bits(x * 1.4142135623730951) >> 52;
   const Doubles m = Doubles(Bits(x) - ((exponent - 1023) << 52));
   const Doubles n = Doubles(Bits(kWhole - Doubles{}) + exponent) - (kWhole + 1023);
   const Doubles s = (m - 1) / (m + 1);
-  Doubles series = {};
-  UNROLL for (int k = 19; k > 0; k -= 2) series = series * (s * s) + 2.0 / k;
+  const Doubles series = polynomial<10>(s * s, [](int k) { return 2.0 / (2 * k + 1); });
   return n * kLn2High + (n * kLn2Low + s * series);
 }
 
@@ -132,9 +142,7 @@ INLINE Doubles log_positive(Doubles x) {
 INLINE Doubles sigmoid(Doubles z) {
   const Doubles x = clamp(-z, -709, 709), rounded = x * 1.4426950408889634 + kWhole;
   const Doubles n = rounded - kWhole, r = (x - n * kLn2High) - n * kLn2Low;
-  double factorial = 6227020800;
-  Doubles series = {};
-  UNROLL for (int k = 13; k >= 0; factorial /= k ? k : 1, --k) series = series * r + 1 / factorial;
+  const Doubles series = polynomial<14>(r, [](int k) { return 1 / __builtin_tgamma(k + 1); });
   return 1 / (1 + series * Doubles((Bits(rounded) + 1023) << 52));
 }
 

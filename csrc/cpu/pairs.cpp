@@ -57,6 +57,7 @@ void sort_pairs(const std::int64_t (*pairs)[2], int count, std::int64_t images, 
     sorted[place][0] = low;
     sorted[place][1] = high;
     places[i] = place;
+    __builtin_prefetch(sorted + std::min(place + 8, count), 1);  // this strip's next cache line
   });
 }
 
@@ -66,8 +67,8 @@ void sort_pairs(const std::int64_t (*pairs)[2], int count, std::int64_t images, 
 // they are sorted and take one slice of the columns at a time. Both ways add in the same order.
 void PairScorer::cosines(const Embeddings& e, const std::int64_t (*pairs)[2], int count,
                          float* out) const {
-  const auto finish = [&](std::int64_t i, float dot) {
-    out[i] = dot / (e.lengths[pairs[i][0]] * e.lengths[pairs[i][1]]);
+  const auto divide = [&](const Couple* own, const float* sums, int size, float* to) {
+    for (int i = 0; i < size; ++i) to[i] = sums[i] / (e.lengths[own[i][0]] * e.lengths[own[i][1]]);
   };
   if (count <= kSharingPairs * e.images || e.images * e.width <= kSlice << kBlockBits) {
     return for_runs(threads, count, kPairRun, [&](std::int64_t first, int size) {
@@ -80,7 +81,7 @@ void PairScorer::cosines(const Embeddings& e, const std::int64_t (*pairs)[2], in
           kernels.add_dots(e.values + k, e.width, width, own + i, kMostLanes, sums + i);
         }
       }
-      for (int i = 0; i < size; ++i) finish(first + i, sums[i]);
+      divide(own, sums, size, out + first);
     });
   }
 
@@ -101,17 +102,16 @@ void PairScorer::cosines(const Embeddings& e, const std::int64_t (*pairs)[2], in
     const int width = std::min(kSlice, e.width - k), stride = round_up(width);
 #pragma omp parallel for num_threads(threads)
     for (std::int64_t i = 0; i < e.images; ++i) {
-      const float* ahead = e.values + std::min(i + 8, e.images - 1) * e.width + k;
-      for (int j = 0; j < width; j += 16) __builtin_prefetch(ahead + j);
       std::copy_n(e.values + i * e.width + k, width, slice + i * stride);
     }
     for_runs(threads, padded, kPairRun, [&](std::int64_t first, int size) {
       if (k == 0) std::fill_n(sums + first, size, 0.0f);
       kernels.add_dots(slice, stride, width, sorted + first, size, sums + first);
+      if (k + width == e.width) divide(sorted + first, sums + first, size, sums + first);
     });
   }
 #pragma omp parallel for num_threads(threads)
-  for (int i = 0; i < count; ++i) finish(i, sums[places[i]]);
+  for (int i = 0; i < count; ++i) out[i] = sums[places[i]];
 }
 
 void PairScorer::mark(const std::int64_t (*pairs)[2], int count, bool* used) const {

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class Maps:
 
     def listed(self, cosines: Tensor, sides: Tensor, out: Tensor | None = None) -> Tensor:
         """The same for any number of pairs and their [2, pairs] clusters, in bounded memory."""
-        found = torch.empty(len(cosines), dtype=torch.float64) if out is None else out
+        found = torch.from_numpy(np.empty(len(cosines))) if out is None else out
         plain = self.knots is None and self.offsets is None and cosines.dtype == torch.float32
         if plain and (kernels := native.scorer(cosines)):
             table = torch.column_stack([self.values, self.sizes + EMPTY]).numpy()

@@ -52,12 +52,13 @@ def as_pairs(pairs: Any, images: int) -> np.ndarray:
         )
     if len(rows) > MAX_PAIRS:
         raise ValueError(f"there are {len(rows):,} pairs, and one call takes {MAX_PAIRS:,}")
-    if rows.size and (rows.min() < 0 or rows.max() >= images):
+    found = np.require(rows, np.int64, ["C", "A"])
+    if found.view(np.uint64).max(initial=0) >= images:  # which catches negative ones too
         pair = int(((rows < 0) | (rows >= images)).any(axis=1).argmax())
         raise ValueError(
             f"pair {pair} is {rows[pair].tolist()}, and the embeddings have rows 0 to {images - 1}"
         )
-    return np.require(rows, np.int64, ["C", "A"])
+    return found
 
 
 def as_same(same: Any, pairs: int) -> np.ndarray:
