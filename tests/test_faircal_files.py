@@ -13,7 +13,7 @@ from bench.faces import faces
 from fastflow import faircal
 from fastflow.cli import faircal_options
 from fastflow.cli.main import main
-from fastflow.faircal import read_embeddings, read_pairs
+from fastflow.faircal import read_embeddings, read_pairs, vectors
 
 E, PAIRS, SAME, GROUPS, FOLD = faces(80, 4, 16, 1200, folds=2)
 NAMES = np.array([f"g{g}/m.0{i // 4}/m.0{i // 4}_{i % 4 + 1:04}.jpg" for i, g in enumerate(GROUPS)])
@@ -68,6 +68,18 @@ def test_rfws_lists_with_one_identity_in_two_groups(tmp_path):
         read_pairs(paths, names[1:])
     with pytest.raises(ValueError, match="fits 2 embeddings"):
         read_pairs(paths, images * 2)
+    with pytest.raises(ValueError, match=r"no embedding: 'm.0a_0001'"):
+        read_pairs(paths[1], names[1:])  # and not the namesake's
+    flat = read_pairs(paths, images * 2, ["asian"] * 3 + ["african"] * 3)
+    assert np.array_equal(flat.pairs, found.pairs)
+
+
+def test_lfws_two_parts_and_a_match_written_in_full(tmp_path):
+    paths = [tmp_path / f"pairsDev{part}.txt" for part in ("Train", "Test")]
+    for path in paths:
+        path.write_text("1\nAl 1 Al 2\nAl 1 Bo 1\n")
+    found = read_pairs(paths, ["Al_0001", "Al_0002", "Bo_0001"])
+    assert found.same.tolist() == [True, False] * 2 and len(set(found.groups.ravel())) == 1
 
 
 @pytest.mark.parametrize(
@@ -108,12 +120,12 @@ def test_unclear_pairs_are_refused(tmp_path, text, message):
 
 def test_embeddings_in_every_container(here):
     np.save("e.npy", E)
-    np.savez("bytes.npz", feats=E, boxes=np.ones((len(E), 4)), paths=NAMES.astype("S"))
+    np.savez("bytes.npz", feats=E, labels=SAME, boxes=np.ones((len(E), 4)), paths=NAMES.astype("S"))
     np.savez("each.npz", **dict(zip(NAMES, E[:, None], strict=True)))
     safetensors.numpy.save_file({"x": E}, "e.safetensors", {"files": json.dumps(NAMES.tolist())})
     safetensors.torch.save_file({"x": torch.tensor(E).bfloat16()}, "brain.safetensors")
     (here / "names.txt").write_text("\r\n".join(f"{name}\t0" for name in NAMES) + "\r\n")
-    pd.DataFrame({"path": NAMES}).to_csv("names.csv")
+    pd.DataFrame({"paths": NAMES}).to_csv("names.csv")
     given = [["e.npy", "names.txt"], ["brain.safetensors", "names.csv"], ["e.safetensors"]]
     for files in (*given, ["bytes.npz"], ["each.npz"]):
         found = read_embeddings(*files)
@@ -156,6 +168,28 @@ def test_identities_in_place_of_pairs(here, capsys):
         assert "480 matches and 50,560 impostor" in capsys.readouterr().out
     assert run("evaluate", *given, "--group", "race", "--method", "oracle") == 0
     assert "FPR at 1%, STD" in capsys.readouterr().out
+
+
+def test_a_table_of_identities_keeps_the_embeddings_groups(here):
+    np.savez("g.npz", embeddings=E, files=NAMES, groups=GROUPS)
+    pd.DataFrame({"file": NAMES, "person": np.arange(len(E)) // 4})[:9:-1].to_csv("t.csv")
+    found = read_embeddings("g.npz").by_table("t.csv", None, None)
+    assert found.groups == GROUPS[:9:-1].astype(str).tolist()
+
+
+def test_folders_that_look_alike_are_two_people(here, capsys):
+    names = [f"{person}/{i}.jpg" for person in ("7", "007", "Al", "AL") for i in range(2)]
+    np.savez("few.npz", embeddings=E[:8], files=names)
+    assert run("fit", "few.npz", "--identities", "folders", "--out", "c") == 0
+    assert "4 matches and 24 impostor" in capsys.readouterr().out
+
+
+def test_a_gallery_may_exceed_what_one_call_holds(here, monkeypatch):
+    faircal.Baseline().fit(E, PAIRS, SAME).save("c")
+    np.save("probes.npy", E[:2])
+    np.save("gallery.npy", np.tile(E, (10, 1)))
+    monkeypatch.setattr(vectors, "MAX_VALUES", 3000 * E.shape[1])
+    assert run("score", "c", "probes.npy", "--gallery", "gallery.npy", "--top", 1) == 0
 
 
 @pytest.mark.parametrize(

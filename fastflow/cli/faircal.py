@@ -12,7 +12,6 @@ import numpy as np
 
 from fastflow import outputs
 from fastflow.audit import pages
-from fastflow.classes import find_classes, match_labels
 from fastflow.cli.common import pick_device
 from fastflow.faircal import METHODS, evaluate, load, make_pairs, storage
 from fastflow.faircal.base import Calibrator
@@ -97,7 +96,8 @@ def _score(args: Namespace) -> None:
         other = read_embeddings(args.gallery, args.gallery_names)
         for side in (found, other):  # one at a time, so that a bad vector's file is known
             with _naming(side):
-                calibrator.best_matches(side.vectors, side.vectors[:1], _groups(side, side, 1))
+                groups = side.groups and side.groups[:1], side.groups
+                calibrator.best_matches(side.vectors[:1], side.vectors, groups)
         parts = _search(calibrator, found, other, args.top)
     else:
         listed = _pairs(args, found, labelled=False)
@@ -122,10 +122,6 @@ def _score(args: Namespace) -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(args.out) as draft:
         write(draft, types, rows())
-
-
-def _groups(probes: Embeddings, gallery: Embeddings, stop: int | None = None) -> Any:
-    return probes.groups, gallery.groups and gallery.groups[:stop]
 
 
 def _search(
@@ -161,7 +157,7 @@ def _methods(args: Namespace, names: Sequence[str]) -> dict[str, Calibrator]:
 
 def _pairs(args: Namespace, found: Embeddings, labelled: bool) -> Pairs:
     options = {"columns": args.columns, "group": args.group, "same": getattr(args, "same", None)}
-    listed = read_pairs(args.pairs, found.names, labelled=labelled, **options)
+    listed = read_pairs(args.pairs, found.names, found.groups, labelled=labelled, **options)
     if listed.pairs.max() >= len(found.vectors):
         raise ValueError(
             f"the pairs name row {listed.pairs.max()}, and {found.source} has rows 0 to "
@@ -191,8 +187,7 @@ def _labelled(args: Namespace, folds: int) -> tuple[Embeddings, Pairs]:
     assert found.identities is not None
     if "" in found.identities:
         raise ValueError(f"{found.name(found.identities.index(''))!r} has no identity")
-    people = match_labels(found.identities, find_classes(found.identities))
-    pairs, same, fold = make_pairs(people, folds=folds, seed=args.seed)
+    pairs, same, fold = make_pairs(found.identities, folds=folds, seed=args.seed)
     groups = np.array(found.groups, object)[pairs] if found.groups else None
     return found, Pairs(pairs, same, fold, groups)
 

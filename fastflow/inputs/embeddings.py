@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastflow.classes import listed
+from fastflow.classes import find_classes, listed, match_labels
 from fastflow.inputs.cells import WORKBOOKS, check_size, open_text, text, unpacked_size
 from fastflow.inputs.matching import Names, parts
 from fastflow.inputs.tables import FILE_COLUMNS, NoColumn, read_table
@@ -63,15 +63,16 @@ class Embeddings:
             repeated[np.unique(rows, return_index=True)[1]] = False
             if repeated.any():
                 raise ValueError(f"{table.where(repeated)}: that image is listed twice")
-            vectors = self.vectors[rows]
+            vectors, groups = self.vectors[rows], self.groups and [self.groups[i] for i in rows]
         else:
-            vectors = self.vectors
+            vectors, groups = self.vectors, self.groups
             _check_count(table.source, len(table.lines), self)
-        group = group or next(iter(table.find(*GROUP_KEYS)), None)
-        identities = table.column(columns[0], filled=True)
-        return Embeddings(
-            self.source, vectors, names, identities, table.column(group) if group else None
-        )
+        if group := group or next(iter(table.find(*GROUP_KEYS)), None):
+            groups = table.column(group)
+        typed = table.column(columns[0], filled=True)
+        people = find_classes(typed)
+        identities = [people[i] for i in match_labels(typed, people)]
+        return Embeddings(self.source, vectors, names, identities, groups)
 
 
 def read_embeddings(path: Location, names: Location | None = None) -> Embeddings:
@@ -98,8 +99,12 @@ def read_embeddings(path: Location, names: Location | None = None) -> Embeddings
         )
     found = Embeddings(str(path), arrays[keys[0]])
 
+    given = {key.lower(): own for key, own in arrays.items() if own.ndim == 1}
+    for key in given.keys() & {"labels", "label"}:
+        if len(given[key]) != len(found.vectors):  # then they are the labels of pairs
+            del given[key]
+
     def beside(usual: tuple[str, ...]) -> list[str] | None:
-        given = {key.lower(): own for key, own in arrays.items() if own.ndim == 1}
         if (key := next((key for key in usual if key in given), None)) is None:
             return None
         _check_count(f"its array {key!r}", len(given[key]), found)
@@ -122,7 +127,9 @@ def _read_names(path: Path, embeddings: Embeddings) -> list[str]:
         names = list(map(text, _arrays(path)["embeddings"].ravel().tolist()))
     else:
         try:
-            names = read_table(path, FILE_COLUMNS).files(None)
+            table = read_table(path, NAME_KEYS)
+            others = [] if table.find(*FILE_COLUMNS) else table.find(*NAME_KEYS)
+            names = table.files(others[0] if len(others) == 1 else None)
         except NoColumn:
             if path.suffix.lower() in WORKBOOKS:
                 raise

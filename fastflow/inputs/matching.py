@@ -4,7 +4,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from functools import cached_property
 
@@ -28,8 +28,8 @@ def parts(name: str) -> Parts:
 class Names:
     """The names of the rows of embeddings. Where they have none, a row's number is its name."""
 
-    def __init__(self, names: Sequence[str] | None) -> None:
-        self.names = names
+    def __init__(self, names: Sequence[str] | None, groups: Sequence[str] | None = None) -> None:
+        self.names, self._groups = names, groups
         self._paths = [] if names is None else list(map(parts, names))
 
     def rows(self, wanted: Sequence[str], source: str) -> list[int]:
@@ -49,21 +49,21 @@ class Names:
             longest[row] = long
         return rows
 
-    def numbered(
-        self, wanted: Sequence[tuple[str, int]], group: str, groups: Collection[str], source: str
-    ) -> list[int]:
-        """The row of each (person, number). One person may have a folder in several `groups`."""
+    def numbered(self, wanted: Sequence[tuple[str, int]], group: str, source: str) -> list[int]:
+        """The row of each (person, number). RFW has a few names in two groups, for two people."""
         if self.names is None:
             raise ValueError(
                 f"{source} names people, and the embeddings have no names: pass --names"
             )
-        own, others = group.casefold(), {name.casefold() for name in groups if name != group}
-        found = []
-        for person, number in wanted:
-            rows = self._people.get((plain_path(person), number), [])
-            folders = {row: {part.casefold() for part in self._paths[row][:-1]} for row in rows}
-            inside = [row for row in rows if own in folders[row]]
-            found.append(inside or [row for row in rows if not others & folders[row]])
+
+        def belongs(row: int) -> bool:
+            places = *self._paths[row][:-1], self._groups[row] if self._groups else ""
+            return group.casefold() in map(str.casefold, places)
+
+        found = [self._people.get((plain_path(person), number), []) for person, number in wanted]
+        inside = [list(filter(belongs, rows)) for rows in found]
+        if 2 * sum(map(bool, inside)) > sum(map(bool, found)):  # the embeddings know this group
+            found = inside
         return self._single([f"{person}_{number:04}" for person, number in wanted], found, source)
 
     def _single(self, wanted: Sequence[str], found: list[list[int]], source: str) -> list[int]:

@@ -45,6 +45,7 @@ class Pairs:
 def read_pairs(
     sources: Any,
     names: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
     *,
     columns: Sequence[str] | None = None,
     same: str | None = None,
@@ -55,12 +56,16 @@ def read_pairs(
 
     Args:
         names: The image of each row of the embeddings. Without them, tables hold row numbers.
+        groups: The group of each row, which tells RFW's namesakes apart if no folder does.
         columns, same, group: A table's columns, if they have no usual names. `group` may be
             the start of two, as "att" is of att1 and att2.
         labelled: False reads no labels or folds, for pairs that are only to be scored.
     """
     sources = sources if isinstance(sources, list | tuple) else [sources]
-    index = Names(None if names is None else list(map(text, names)))
+    index = Names(
+        None if names is None else list(map(text, names)),
+        None if groups is None else list(map(text, groups)),
+    )
     paths = [Path(own) for own in sources if isinstance(own, str | os.PathLike)]
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError(f"a file of pairs is given twice: {listed(paths)}")
@@ -80,7 +85,7 @@ def read_pairs(
                 raise ValueError(
                     f"{source} is a list of pairs, which has no columns to name"
                 ) from None
-            found.append(_from_list(Path(source), rows, index, paths))
+            found.append(_from_list(Path(source), rows, index))
         else:
             found.append(_from_table(table, index, columns, same, group, labelled))
     if len(found) == 1:
@@ -165,13 +170,14 @@ def _list_rows(path: Path) -> list[tuple[int, list[str]]] | None:
 
 
 def _group_of(path: Path) -> str:
-    """African_pairs.txt and African/pairs.txt are both African."""
-    return re.sub(r"(?i)[_ -]?pairs[_ -]?", "", path.stem) or path.resolve().parent.name
+    """African_pairs.txt and African/pairs.txt are both African. LFW's two parts are no groups."""
+    return (
+        re.sub(r"(?i)[_ -]?pairs(DevTrain|DevTest)?[_ -]?", "", path.stem)
+        or path.resolve().parent.name
+    )
 
 
-def _from_list(
-    path: Path, rows: list[tuple[int, list[str]]], index: Names, paths: Sequence[Path]
-) -> Pairs:
+def _from_list(path: Path, rows: list[tuple[int, list[str]]], index: Names) -> Pairs:
     counts, size = rows[0][1], RFW_FOLD
     if len(counts) < 3 and all(map(str.isdecimal, counts)):
         # The number of folds, if there are any, and the matches in each.
@@ -190,8 +196,8 @@ def _from_list(
         both = (row[0], int(row[1])), (row[2 * (len(row) - 3)], int(row[-1]))
         sides.append([images.setdefault(image, len(images)) for image in both])
     group = _group_of(path)
-    found = index.numbered(list(images), group, set(map(_group_of, paths)), str(path))
-    same = np.array([len(row) == 3 for _, row in rows])
+    found = index.numbered(list(images), group, str(path))
+    same = np.array([len(row) == 3 or row[0] == row[2] for _, row in rows])
     whole = len(rows) > size and len(rows) % size == 0
     folds = np.arange(len(rows)) // size + 1 if whole else None
     # A list with all its matches first has no folds, whatever its length.
