@@ -152,7 +152,7 @@ def measure(cell: Cell, device: str, backend: str, compiled: bool) -> dict:
         if seconds < first.get(name, float("inf")):
             runs[name], first[name] = run, seconds
     times = {name: [] for name in runs}
-    for _ in range(2 * ROUNDS):
+    for _ in range(4 * ROUNDS):
         for name, run in runs.items():
             if len(times[name]) < 2 or first.get(name, 0) < 1.3 * min(first.values()):
                 times[name] += repeat(run, (images,), images.device)
@@ -177,7 +177,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--only", default="", help="text that a cell's description must hold")
+    parser.add_argument("--cells", default="", help="text that a cell's description must hold")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -187,7 +187,7 @@ def main() -> None:
     context.set_forkserver_preload(["bench.measure", "timm"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for cell in grid(args.device):
-            if args.only in str(cell) and asdict(cell) not in [r["cell"] for r in results]:
+            if args.cells in str(cell) and asdict(cell) not in [r["cell"] for r in results]:
                 options = (args.device, args.backend, not args.no_compile)
                 results.append(pool.submit(measure, cell, *options).result())
                 path.write_text(json.dumps(results, indent=1))

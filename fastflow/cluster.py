@@ -14,9 +14,9 @@ import torch
 from fastflow import bulk
 from fastflow.checks import positive_integer
 from fastflow.extras import require
-from fastflow.inputs.images import slices
 from fastflow.local_ray import local_ray
 from fastflow.model import Model
+from fastflow.tensors import slices
 
 TASK_IMAGES = {"cpu": 512, "cuda": 4096}  # a second or two, which is what a killed worker costs
 GPU_THREADS = 8  # at most, to read the images of one GPU

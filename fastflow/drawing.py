@@ -7,11 +7,11 @@ from torch import Tensor
 
 from fastflow.head import Head
 from fastflow.inputs.arrays import check_values
-from fastflow.inputs.images import slices
 from fastflow.limits import MAX_KEPT_VALUES
 from fastflow.noise import Source
 from fastflow.plans import Plan
 from fastflow.scores import count_votes, score
+from fastflow.tensors import slices
 
 CALL_IMAGES = 4096
 CALL_VALUES = 2**21  # of draws: 8 MB, of which a call makes a few copies

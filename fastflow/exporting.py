@@ -19,7 +19,7 @@ from fastflow.engines.base import Unfit, first_line, probes
 from fastflow.engines.eager import Eager
 from fastflow.files import atomic, refuse_existing
 from fastflow.inputs.arrays import as_rows
-from fastflow.inputs.images import Images, as_items, read_batch, slices
+from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.limits import MAX_EXPORTED_EVALUATIONS, check_limit
 from fastflow.model import Model
 from fastflow.noise import shared_noise
@@ -27,6 +27,7 @@ from fastflow.program import fold
 from fastflow.result import Result
 from fastflow.sampling import Options, draw_features
 from fastflow.solvers import Schedule, schedule
+from fastflow.tensors import slices
 
 TOLERANCE = 1e-4
 CLOSE_DRAWS = 0.998  # a draw on the border between two classes may end at either

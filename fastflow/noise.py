@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastflow.inputs.images import as_tensor
+from fastflow.tensors import as_tensor
 
 # Tables up to this many numbers are kept, since making one costs more than sampling an image.
 CACHED_VALUES = 2**18

@@ -11,11 +11,12 @@ from fastflow.audit.groups import Groups
 from fastflow.engines import int8, runtime
 from fastflow.engines.base import first_line
 from fastflow.inputs.datasets import LabelledImages, Location, label_columns
-from fastflow.inputs.images import read_batch, slices
+from fastflow.inputs.images import read_batch
 from fastflow.metrics import ratio
 from fastflow.model import Model
 from fastflow.observations import GroupColumns, observe, with_groups
 from fastflow.sampling import summariser
+from fastflow.tensors import slices
 from fastflow.training.batches import in_order
 from fastflow.training.settings import Settings
 

@@ -9,8 +9,8 @@ from torch.nn.functional import layer_norm, linear
 
 from fastflow.backends.base import Backend, Output
 from fastflow.head import GATE_WIDTHS, NORM_EPS, WIDTHS
-from fastflow.inputs.images import slices
 from fastflow.program import Program
+from fastflow.tensors import slices
 
 # Draws solved at once: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
 CPU_ROWS = 1024

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastflow.head import Head
 from fastflow.inputs.datasets import Attributes, index_labels
-from fastflow.inputs.images import as_tensor
+from fastflow.tensors import as_tensor
 
 
 def as_rows(head: Head, features: Any, logits: Any) -> tuple[Tensor, Tensor]:

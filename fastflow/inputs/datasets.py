@@ -15,8 +15,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSamp
 
 from fastflow.classes import listed, match_labels, spelling
 from fastflow.inputs.folders import read_folder
-from fastflow.inputs.images import slices
 from fastflow.inputs.tables import read_table
+from fastflow.tensors import slices
 
 Attributes = Mapping[str, Sequence[str]]
 Location = str | os.PathLike[str]

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from fastflow.inputs.decoding import ImageError, read_image
 from fastflow.inputs.preprocess import Preprocess
+from fastflow.tensors import as_tensor, slices
 
 T = TypeVar("T")
 Images = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | Iterable[Any]
@@ -24,20 +26,6 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".avif", ".heic", ".jp2", ".pgm", ".ppm", ".pbm"),
 }
-
-TURNS: dict[object, Image.Transpose] = {  # for each EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-
-class ImageError(ValueError):
-    """One image cannot be read."""
 
 
 def is_clutter(name: str) -> bool:
@@ -185,74 +173,6 @@ def _read_all(
             stop.set()
             raise
     return pixels, errors
-
-
-def slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def as_tensor(array: Any) -> Tensor:
-    """Any array as a tensor, also when it is read-only or runs backwards."""
-    return (
-        array
-        if isinstance(array, Tensor)
-        else torch.from_numpy(np.require(array, None, ["C", "W"]))
-    )
-
-
-def read_image(item: Any, preprocess: Preprocess) -> np.ndarray:
-    """A path, PIL image or uint8 array, upright and cropped: uint8 [channels, height, width]."""
-    if isinstance(item, Tensor | np.ndarray):
-        return preprocess.crop(_to_rgb(_from_array(item)))
-    if not isinstance(item, str | os.PathLike | Image.Image):
-        raise TypeError(f"an image must be a path, a PIL image or an array, not {item!r:.60}")
-    try:
-        if isinstance(item, Image.Image):
-            return preprocess.crop(_to_rgb(item))
-        with Image.open(item) as image:
-            return preprocess.crop(_to_rgb(image))
-    except Exception as error:  # Pillow's decoders report damage with errors of every type
-        cause = getattr(error, "strerror", None) or str(error) or repr(error)
-        if isinstance(error, Image.UnidentifiedImageError):
-            cause = "it is empty, damaged or not in a known image format"
-        raise ImageError(f"cannot read the image {item}: {cause}") from error
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    image.load()  # some formats turn upright as they load, or give their EXIF only then
-    kind = image.format
-    # ImageOps.exif_transpose would also write the other tags again, and fail on a mistyped one.
-    if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
-        image = image.transpose(turn)
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        white = 1 if image.mode == "F" else 65535
-        if image.mode == "I" and kind not in ("PNG", "PPM") and values.max() < 256:
-            white = 255  # 32-bit integers have no range of their own
-        if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its {image.mode} pixels leave the range 0 to {white}")
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _from_array(item: Tensor | np.ndarray) -> Image.Image:
-    pixels = as_tensor(item)
-    if pixels.dtype != torch.uint8:
-        raise ValueError(f"pixels must be uint8, or floats already preprocessed, not {item.dtype}")
-    if pixels.ndim == 3:
-        first, last = (pixels.shape[axis] in (1, 3, 4) for axis in (0, 2))
-        # Where both ends could be the channels, each library's own order holds.
-        if first and (isinstance(item, Tensor) or not last):
-            pixels = pixels.permute(1, 2, 0)
-        pixels = pixels.squeeze(2)
-    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.numel():
-        raise ValueError(
-            f"an array of shape {list(item.shape)} is not an image: it needs 1, 3 or 4 channels, "
-            "first or last, and a batch of greyscale images needs its channel axis"
-        )
-    return Image.fromarray(pixels.cpu().numpy())
 
 
 def _is_float(item: Any) -> bool:

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastflow.inputs.datasets import LabelledImages
-from fastflow.inputs.images import read_batch, slices
+from fastflow.inputs.images import read_batch
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import Model
+from fastflow.tensors import slices
 from fastflow.training.augment import rand_augment
 from fastflow.training.seeds import seeded
 from fastflow.training.settings import Settings

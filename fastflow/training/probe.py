@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fastflow.inputs.images import slices
 from fastflow.model import Model
 from fastflow.space import Space
+from fastflow.tensors import slices
 from fastflow.training import parallel
 from fastflow.training.features import Encoded, check_encoded
 from fastflow.training.loss import cross_entropy

@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from fastflow.head import Head
-from fastflow.inputs.images import slices
+from fastflow.tensors import slices
 from fastflow.training.loss import Corruption, head_loss
 from fastflow.training.seeds import seeded
 
