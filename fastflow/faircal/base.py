@@ -70,6 +70,7 @@ class Calibrator(BaseEstimator):
         with threadpool_limits(1, "blas"):
             clusters = self._find_clusters(vectors, groups, given, len(matrix), seed)
             sides = self._sides(vectors, pairs, groups, given, len(matrix)).cpu().numpy().copy()
+            del vectors, pairs  # each may be a copy, and fitting the maps is the peak of memory
             fitted = self._fit(Sample(cosines, same, sides, folds, clusters, self._published), seed)
 
         self.maps_, self.strength_ = fitted.maps, fitted.strengths

@@ -75,22 +75,27 @@ def fit_maps(
     return Fitted(as_maps(final), as_maps(values).listed(*sample.held_out(impostors)).numpy(), best)
 
 
+def _offsets(sample: Sample, impostors: np.ndarray, fpr: float) -> np.ndarray:
+    """[FOLDS + 1, clusters]: without each fold, and then with them all."""
+    impostors = impostors[sample.cosines[impostors].argsort()]
+    scores, (first, second) = (
+        sample.cosines[impostors].astype(float),
+        sample.sides.take(impostors, 1),
+    )
+    overall, folds = for_false_positives(scores, fpr), sample.folds[:, impostors]
+    offsets = np.zeros((FOLDS + 1, sample.clusters))
+    for k in range(sample.clusters):
+        rows = np.flatnonzero((first == k) | (second == k))
+        for fold in range(FOLDS + 1):
+            if len(kept := rows[(folds.take(rows, 1) != fold).all(axis=0)]):
+                offsets[fold, k] = for_false_positives(scores[kept], fpr) - overall
+    return offsets
+
+
 def fit_offsets(sample: Sample, fpr: float, calibration: str, bins: int) -> Fitted:
     """Each cluster's threshold for `fpr` less the global one, and one map of the shifted scores."""
     impostors = np.flatnonzero(~sample.same)
-    scores, sides = sample.cosines[impostors].astype(float), sample.sides[:, impostors]
-    overall = for_false_positives(np.sort(scores), fpr)
-    apart = np.flatnonzero(sides[0] != sides[1])
-    members = np.concatenate([np.arange(len(scores)), apart])
-    cluster = np.concatenate([sides[0], sides[1, apart]])
-    sets = np.split(members[cluster.argsort()], np.bincount(cluster).cumsum()[:-1])
-    offsets = np.zeros((FOLDS + 1, sample.clusters))  # the last row leaves no fold out
-    for k, rows in enumerate(sets):
-        rows = rows[scores[rows].argsort()]
-        folds = sample.folds[:, impostors[rows]]
-        for fold in range(FOLDS + 1):
-            if len(kept := rows[(folds != fold).all(axis=0)]):
-                offsets[fold, k] = for_false_positives(scores[kept], fpr) - overall
+    offsets = _offsets(sample, impostors, fpr)
     final = torch.tensor(offsets[-1])
     left, right = torch.from_numpy(sample.sides)
     moved = shifted(torch.from_numpy(sample.cosines), left, right, final).numpy()

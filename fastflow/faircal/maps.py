@@ -80,5 +80,5 @@ class Maps:
 
 def shifted(cosines: Tensor, first: Tensor, second: Tensor, offsets: Tensor) -> Tensor:
     """Less the mean of two offsets, and scaled so that it stays between −1 and 1."""
-    mean = (pick(offsets, first) + pick(offsets, second)) / 2
-    return (cosines - mean) / (1 + offsets.abs().max())
+    total = pick(offsets, first) + pick(offsets, second)
+    return torch.sub(cosines, total, alpha=0.5).div_(1 + offsets.abs().max())
