@@ -10,13 +10,14 @@ from typing import Any, TextIO
 from tqdm.auto import tqdm
 
 from fastflow import __version__, bulk, outputs
+from fastflow.classes import listed
 from fastflow.files import atomic, refuse_existing
 from fastflow.inputs import tables
 from fastflow.inputs.datasets import Location
 from fastflow.inputs.images import as_items
 from fastflow.journal import journal_for
 from fastflow.model import Model
-from fastflow.sampling import weight_digests
+from fastflow.sampling import Options, weight_digests
 from fastflow.storage import describe
 
 
@@ -50,11 +51,12 @@ def predict(
         out = _check_destination(Path(out), sources, overwrite)
     names, paths = _list_files(sources, file, root)
     on_ray = ray is not False
-    # On Ray, what runs in this process says nothing of what runs on the workers.
-    local = {k: v for k, v in options.items() if not (on_ray and k in ("backend", "precision"))}
-    types = {"file": str, **bulk.column_types(model, **local)}
-    if on_ray and options.get("precision") == "int8":
-        types = {"file": str, **bulk.column_types(model, **local, precision="int8")}
+    if unknown := sorted(options.keys() - {*Options._fields, "backend", "precision"}):
+        raise TypeError(f"predict has no option {listed(unknown)}")
+    # Ray's workers may have backends and precisions that this process lacks.
+    int8 = options.get("precision") == "int8"
+    portable = {"backend": "auto", "precision": "int8" if int8 else "auto"} if on_ray else {}
+    types = {"file": str, **bulk.column_types(model, **options | portable)}
     blank, failures = [None] * (len(types) - 1), []
 
     def answer(rows: Sequence[int]) -> Iterator[tuple[int, Sequence[Any] | None]]:
@@ -96,8 +98,8 @@ def predict(
 
 
 def _check_destination(out: Path, sources: Sequence[Path], overwrite: bool) -> Path:
-    if out.is_dir():
-        raise IsADirectoryError(f"{out} is a folder: name the file to write")
+    if out.exists() and not out.is_file():
+        raise ValueError(f"{out} is a folder or a device: name a file to write")
     if not overwrite:
         refuse_existing(out, str(out))
     if out.exists() and any(source.exists() and out.samefile(source) for source in sources):

@@ -263,8 +263,9 @@ def test_weights_and_features_far_from_one(route, factor):
 
 
 @pytest.mark.parametrize("route", CPU_ROUTES, ids=str)
-def test_an_image_gets_the_same_bits_in_any_batch(route):
-    model = cached_model((2,), 37)
+@pytest.mark.parametrize("classes", [2, 41])  # with many, a batch shares its first product
+def test_an_image_gets_the_same_bits_in_any_batch(route, classes):
+    model = cached_model((classes,), 37)
     features, logits = random_inputs(model, 9)
     together = route.sample(model, features, logits, n=20, solver="heun", steps=2)
     alone = route.sample(model, features[4:5], logits[4:5], n=20, solver="heun", steps=2)

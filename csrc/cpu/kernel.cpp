@@ -101,7 +101,11 @@ class Solver {
       if (__atomic_load_n(job_.stop, __ATOMIC_RELAXED)) return;
       scale_ = p_.scale + std::int64_t(e) * kUnits;
       shift_ = p_.shift + std::int64_t(e) * kUnits;
-      first_block<Math>(p_.table[e].input_scale);
+      if (e == 0 && job_.from_noise) {
+        shared_first_block(p_.table[e].input_scale);
+      } else {
+        first_block<Math, false>(p_.table[e].input_scale);
+      }
       block<Math, 1, false>(tile_.h0, tile_.h1);
       block<Math, 2, false>(tile_.h1, tile_.h2);
       block<Math, 3, true>(tile_.h2, tile_.h1);
@@ -112,6 +116,13 @@ class Solver {
       step(p_.table[e]);
     }
     write(y_, job_.draws);
+  }
+
+  // Fills these rows of the job's from_noise.
+  template <class Math>
+  void share() {
+    start();
+    first_block<Math, true>(1);
   }
 
  private:
@@ -166,7 +177,23 @@ class Solver {
     }
   }
 
-  template <class Math>
+  INLINE static Floats activate(Floats sum, float input_scale, const float* prior,
+                                const float* scale, const float* shift) {
+    return relu((sum * input_scale + load(prior)) * load(scale) + load(shift));
+  }
+
+  void shared_first_block(float input_scale) {
+    for (int r = 0; r < rows_; ++r) {
+      const float* sums = job_.from_noise + draw_[r] * kWidths[0];
+      const float* prior = job_.from_prior + image_[r] * kWidths[0];
+      for (int j = 0; j < kWidths[0]; j += kLanes) {
+        store(tile_.h0[r] + j,
+              activate(load(sums + j), input_scale, prior + j, scale_ + j, shift_ + j));
+      }
+    }
+  }
+
+  template <class Math, bool Share>
   void first_block(float input_scale) {
     if (Math::kPerWord == 2) encode_state();
     const float *scale = scale_, *shift = shift_, *from_prior = job_.from_prior;
@@ -182,8 +209,9 @@ class Solver {
                              tile.steps + first, nullptr, p_.from_state.words};
         multiply<Math, false, size.value>(
             group, p_.from_state, panel, nullptr, [&](int r, int j, Floats sum) INLINE_LAMBDA {
-              const Floats linear = sum * input_scale + load(priors[r] + j);
-              store(tile.h0[first + r] + j, relu(linear * load(scale + j) + load(shift + j)));
+              if (Share) return store(job_.from_noise + draw_[first + r] * kWidths[0] + j, sum);
+              store(tile.h0[first + r] + j,
+                    activate(sum, input_scale, priors[r] + j, scale + j, shift + j));
             });
       });
     }
@@ -336,12 +364,18 @@ void solve(const Program& p, const Job& job, std::int64_t first, int rows, Tile&
   p.half ? solver.run<Fixed16>() : solver.run<Float32>();
 }
 
+void share(const Program& p, const Job& job, std::int64_t first, int rows, Tile& tile,
+           float* states) {
+  Solver solver(p, job, first, rows, tile, states);
+  p.half ? solver.share<Fixed16>() : solver.share<Float32>();
+}
+
 }  // namespace
 
 #define QUOTE(text) #text
 #define NAME(isa) QUOTE(isa)
 extern const Kernels ISA = {
-    NAME(ISA), kLanes, kPanel, read_image, condition, solve, add_dots, nearest, beta,
+    NAME(ISA), kLanes, kPanel, read_image, condition, share, solve, add_dots, nearest, beta,
 };
 
 }  // namespace fastflow

@@ -81,6 +81,7 @@ struct Job {
   float* prior;       // [images][state]
   float* gates;       // [images][kGates]
   float* from_prior;  // [images][512]
+  float* from_noise;  // [n][512]: block 0's first product, if it is the same for all images
 
   float* draws;      // [images][n][state]
   float* posterior;  // [images][n][state], at the first evaluation; only if anchored
@@ -130,6 +131,8 @@ struct Kernels {
   void (*read_image)(const Program&, const Job&, int image, float* scratch);
   // The panels of the gates are followed by those of from_prior.
   void (*condition)(const Program&, const Job&, int first_image, int images, int panel);
+  // Fills from_noise, for some draws of the first image.
+  void (*share)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
   // `states` holds 4 * (state + 1) * kTileRows floats.
   void (*solve)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
 

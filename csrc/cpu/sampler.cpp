@@ -35,6 +35,9 @@ constexpr int kBlockImages = 256;
 constexpr int kConditionImages = 66;
 // From this many outputs on, a padded panel of int16s is less work than float32 dot products.
 constexpr std::size_t kWideOutputs = 40;
+// Where every image starts from the same states, their product with block 0 is made once. With a
+// narrower state that costs no more than reading it back, and with more draws it leaves L2.
+constexpr int kSharedState = 16, kSharedDraws = 256;
 
 template <class T>
 constexpr T divide_up(T a, T b) {
@@ -171,7 +174,7 @@ void Sampler::run(const Call& call) const {
   const Program& p = program_;
   const std::size_t block = std::min<std::int64_t>(call.images, kBlockImages);
   const std::size_t values = std::size_t(call.n) * p.state;
-  thread_local Buffer buffers[8];
+  thread_local Buffer buffers[9];
   Job job = {};
   job.n = call.n;
   job.stop = &call.stop;
@@ -185,6 +188,10 @@ void Sampler::run(const Call& call) const {
   job.posterior = buffers[6].reserve<float>(p.anchored ? block * values : 0);
   int* order = buffers[7].reserve<int>(call.n);
   job.order = order;
+  if (call.shared_noise && p.prior_weight == 0 && call.images > 2 && p.state >= kSharedState &&
+      call.n <= kSharedDraws) {
+    job.from_noise = buffers[8].reserve<float>(std::size_t(call.n) * kWidths[0]);
+  }
   if (call.shared_noise) {
     order_by_angle(call.noise, call.n, p.state, order);
   } else {
@@ -227,6 +234,10 @@ void Sampler::run_block(const Job& job, int images, int threads, float* mean) co
     float* scratch = reinterpret_cast<float*>(&tile + 1);
 #pragma omp for schedule(static)
     for (int image = 0; image < images; ++image) kernels_.read_image(p, job, image, scratch);
+#pragma omp for schedule(static) nowait
+    for (int first = 0; first < (job.from_noise ? job.n : 0); first += kTileRows) {
+      kernels_.share(p, job, first, std::min(kTileRows, job.n - first), tile, scratch);
+    }
 #pragma omp for schedule(static, 1)
     for (int task = 0; task < image_runs * panels; ++task) {
       const int first = task / panels * kConditionImages;
