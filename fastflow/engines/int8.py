@@ -91,8 +91,8 @@ def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
                 SimpleNamespace(get_next=lambda: next(feeds, None)),
                 nodes_to_quantize=_worth_it(onnx.load(folded).graph),
                 per_channel=True,
-                # With 7-bit weights, processors without VNNI do not saturate, so all agree.
-                reduce_range=True,
+                # The eighth bit halves the error, but slows an x86 processor without VNNI.
+                reduce_range=sessions.saturates(),
                 activation_type=quantization.QuantType.QUInt8,
                 extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
             )

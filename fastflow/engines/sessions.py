@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import platform
 import weakref
 from functools import cache
 from types import ModuleType
 from typing import Any
+
+import torch
 
 
 def onnxruntime() -> ModuleType:
@@ -16,12 +19,18 @@ def onnxruntime() -> ModuleType:
     return onnxruntime
 
 
+def saturates() -> bool:
+    """Without VNNI, x86's fastest int8 product is exact only for weights of 7 bits."""
+    return platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported()
+
+
 def open_session(graph: bytes, threads: int) -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # a failure is raised, and need not be printed too
     # Its threads would otherwise keep the cores busy while the head needs them.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(saturates())))
     session = onnxruntime().InferenceSession(graph, options, ["CPUExecutionProvider"])
     if threads > 1:
         _threaded().add(session)
