@@ -7,9 +7,11 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 import fastflow
@@ -205,3 +207,21 @@ def test_demo(capsys, tmp_path):
 def test_help_does_not_load_torch():
     code = "import sys, fastflow.cli.main as m; m.build_parser(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_predict_reads_every_form_of_one_image_alike(trained, tmp_path, capsys):
+    grey = Image.fromarray(np.tile(np.arange(0, 240, 6, dtype=np.uint8), (30, 1)))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    grey.convert("RGB").save(tmp_path / "clean.png")
+    grey.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "é phone.PNG", exif=turned)
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    grey.convert("CMYK").save(tmp_path / "print.tif")
+    grey.convert("P").save(tmp_path / "palette.bmp")
+    grey.convert("RGBA").save(tmp_path / "alpha.webp", lossless=True)
+    for clutter in (".DS_Store", "._clean.png", "Thumbs.db"):
+        (tmp_path / clutter).write_bytes(b"\0\5\26\7")
+    assert main(["predict", str(trained), str(tmp_path)]) == 0
+    found = [float(row.split(",")[-1]) for row in capsys.readouterr().out.splitlines()[1:]]
+    expected = fastflow.sample(fastflow.load(trained), grey).probs[0, 1].item()
+    assert found == pytest.approx([expected] * 6, rel=1e-3)
