@@ -20,7 +20,7 @@ test: setup
 # Python's own leaks are left alone. A report ends the process, so pytest must not hold it back.
 SANITIZED := build/sanitized
 test-sanitized: setup
-	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all' \
+	MAKEFLAGS= CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all' \
 	  $(BIN)/python setup.py --quiet build_ext --build-lib $(SANITIZED) --build-temp $(SANITIZED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 OMP_WAIT_POLICY=passive $(ONE_THREAD) \
