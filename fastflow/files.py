@@ -3,7 +3,7 @@
 import glob
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,6 +25,11 @@ def remove_drafts(path: Path) -> None:
     """Those that killed writers left. Nobody else may be writing `path`."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.part"):
         draft.unlink()
+
+
+def refuse_input(out: Path, inputs: Iterable[Path]) -> None:
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise ValueError(f"the output {out} is also an input")
 
 
 def refuse_existing(path: Path, what: str) -> None:

@@ -3,7 +3,7 @@
 import csv
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,11 +17,14 @@ Row = Sequence[Any]
 Types = Mapping[str, type]
 
 
-def is_parquet(path: Path) -> bool:
-    """Raises if it is, and cannot be written."""
+def writer_for(path: Path) -> Callable[[Path, Types, Iterator[Row]], None]:
+    """By its suffix. It raises now if that kind of file cannot be written."""
     if path.suffix.lower() in (".xlsx", ".xlsm", ".xls"):
         raise ValueError(f"{path}: predictions are written as .csv or .parquet")
-    return path.suffix.lower() == ".parquet" and bool(require("pyarrow", "parquet"))
+    if path.suffix.lower() != ".parquet":
+        return _write_csv
+    require("pyarrow", "parquet")
+    return _write_parquet
 
 
 def print_csv(file: TextIO, types: Types, rows: Iterator[Row]) -> None:
@@ -35,12 +38,12 @@ def print_csv(file: TextIO, types: Types, rows: Iterator[Row]) -> None:
     writer.writerows(map(text, row) for row in rows)
 
 
-def write_csv(path: Path, types: Types, rows: Iterator[Row]) -> None:
+def _write_csv(path: Path, types: Types, rows: Iterator[Row]) -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         print_csv(file, types, rows)
 
 
-def write_parquet(path: Path, types: Types, rows: Iterator[Row]) -> None:
+def _write_parquet(path: Path, types: Types, rows: Iterator[Row]) -> None:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     kinds = {str: arrow.string(), float: arrow.float64(), bool: arrow.bool_()}
     schema = arrow.schema({name: kinds[kind] for name, kind in types.items()})

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from fastflow import __version__, bulk, outputs
 from fastflow.classes import listed
-from fastflow.files import atomic, refuse_existing
+from fastflow.files import atomic, refuse_existing, refuse_input
 from fastflow.inputs import tables
 from fastflow.inputs.datasets import Location
 from fastflow.inputs.images import as_items
@@ -83,7 +83,7 @@ def predict(
         rows = ((names[row], *(cells or blank)) for row, cells in answer(range(len(paths))))
         outputs.print_csv(out, types, rows)
         return failures
-    write = outputs.write_parquet if outputs.is_parquet(out) else outputs.write_csv
+    write = outputs.writer_for(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     with journal_for(out, _job(model, paths, options), paths) as journal:
         for row, cells in answer(journal.missing()):
@@ -102,8 +102,7 @@ def _check_destination(out: Path, sources: Sequence[Path], overwrite: bool) -> P
         raise ValueError(f"{out} is a folder or a device: name a file to write")
     if not overwrite:
         refuse_existing(out, str(out))
-    if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
-        raise ValueError(f"the output {out} is also an input")
+    refuse_input(out, sources)
     return out
 
 

@@ -1,8 +1,6 @@
 """The GPU's engine. Without a GPU, cuDNN's two calls and the CUDA graph have stand-ins."""
 
 import operator
-import os
-import subprocess
 import sys
 
 import pytest
@@ -17,6 +15,7 @@ from fastflow import graphs
 from fastflow.engines import eager, fusion, replay, runner
 from fastflow.engines.stem import Entrance, Stem
 from tests.models import PREPROCESS, TinyNet
+from tests.triton_builds import shared_memory, without_the_interpreter
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 aten = torch.ops.aten
@@ -191,26 +190,17 @@ def test_the_stem_kernel_matches_torch(layer, shape, tiles, monkeypatch):
         torch.testing.assert_close(stem(given).double(), exact, atol=4e-3, rtol=0)
 
 
-def compile_stem(architecture, side):
-    import triton
+def stem_bytes(architecture, side):
     from fastflow.kernels.stem import stem
-    from triton.backends.compiler import GPUTarget
 
     launcher = stem_for(3, 64, 7, 2, 3, torch.device("cpu"))[0]
     constants = launcher.options(torch.empty(1, 3, side, side, dtype=torch.uint8))
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
-    types = ["*u8", "*fp32", "*fp16", "*fp32", "*fp16", "i32"] + ["constexpr"] * len(constants)
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(5)}
-    signature = dict(zip(stem.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(stem, signature, constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    types = ["*u8", "*fp32", "*fp16", "*fp32", "*fp16", "i32"]
+    return shared_memory(stem, types, constants, architecture)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
 def test_the_stem_compiles_and_fits_in_shared_memory(request):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    code = f"from {__name__} import *\nprint(compile_stem(90, 224).metadata.shared)"
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], env=environment, cwd=request.config.rootpath
-    )
+    code = f"from {__name__} import *\nprint(stem_bytes(90, 224))"
+    output = without_the_interpreter(code, request)
     assert 0 < int(output) <= 99 * 1024  # the least that a supported GPU has

@@ -1,7 +1,5 @@
 """Compiles the Triton kernel for real GPUs, which needs none, and checks that it fits them."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 from fastflow.backends.triton import Triton, pick_tile
 from fastflow.program import fold
 from fastflow.solvers import schedule
+from tests.triton_builds import shared_memory, without_the_interpreter
 
 SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024}
 # architecture, classes, precision, images, draws: each tile, where it needs the most memory.
@@ -23,9 +22,7 @@ CASES = [
 
 
 def shared_bytes(architecture, classes, precision, images, n):
-    import triton
     from fastflow.kernels.head import solve
-    from triton.backends.compiler import GPUTarget
 
     from bench.heads import random_model
 
@@ -34,23 +31,14 @@ def shared_bytes(architecture, classes, precision, images, n):
     backend = Triton(program, torch.device("cpu"), precision)
     limits = (132, SHARED_BYTES[architecture])
     constants = backend.options(*pick_tile(images, n, backend.padded, backend.half, *limits))
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
     narrow = "*fp16" if backend.half else "*fp32"
     pointers = [narrow] + ["*fp32"] * 4 + [narrow] * 6 + ["*fp32"] * 4
-    types = pointers + ["i32"] * 4 + ["fp32"] * 2 + ["constexpr"] * len(constants)
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
-    signature = dict(zip(solve.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(solve, signature, constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", architecture, 32), options).metadata.shared
+    return shared_memory(solve, pointers + ["i32"] * 4 + ["fp32"] * 2, constants, architecture)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
 def test_every_tile_compiles_and_fits_in_shared_memory(request):
-    # The interpreter, once chosen, holds for the whole process.
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     code = f"from {__name__} import *\nfor case in CASES: print(shared_bytes(*case))"
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], env=environment, cwd=request.config.rootpath
-    )
+    output = without_the_interpreter(code, request)
     for case, used in zip(CASES, output.split(), strict=True):
         assert 0 < int(used) <= SHARED_BYTES[case[0]], case

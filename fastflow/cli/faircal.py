@@ -17,9 +17,10 @@ from fastflow.faircal import METHODS, evaluate, load, make_pairs, storage
 from fastflow.faircal.base import Calibrator
 from fastflow.faircal.evaluation import FOLDS
 from fastflow.faircal.vectors import BadVector
-from fastflow.files import atomic, refuse_existing
+from fastflow.files import atomic, refuse_existing, refuse_input
 from fastflow.inputs.embeddings import Embeddings, read_embeddings
 from fastflow.inputs.pairs import Pairs, read_pairs
+from fastflow.tensors import slices
 
 METHOD_OPTIONS = ("clusters", "calibration", "bins", "strength")
 WRITTEN_ROWS = 1 << 18  # at once
@@ -28,12 +29,11 @@ Scored = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows on each side, and pro
 
 
 def run(args: Namespace) -> None:
-    if args.out and args.out.exists():
+    if args.out:
         inputs = [own for name, own in vars(args).items() if name != "out"] + args.pairs
         paths = [Path(own) for own in inputs if isinstance(own, Path)]
         paths += map(Path, filter(None, [getattr(args, "identities", None)]))
-        if any(path.exists() and args.out.samefile(path) for path in paths):
-            raise ValueError(f"--out {args.out} is also an input")
+        refuse_input(args.out, paths)
     {"fit": _fit, "score": _score, "evaluate": _evaluate}[args.action](args)
 
 
@@ -85,9 +85,7 @@ def _score(args: Namespace) -> None:
         raise ValueError("--top and --gallery-names have no effect without --gallery")
     if args.out and not args.overwrite:
         refuse_existing(args.out, str(args.out))
-    write = (
-        outputs.write_parquet if args.out and outputs.is_parquet(args.out) else outputs.write_csv
-    )
+    write = args.out and outputs.writer_for(args.out)
     calibrator = load(args.calibrator, device=pick_device(args.device))
     if args.fpr is not None:
         calibrator.set_threshold(args.fpr)
@@ -103,7 +101,7 @@ def _score(args: Namespace) -> None:
         listed = _pairs(args, found, labelled=False)
         with _naming(found):
             scores = calibrator.predict_proba(found.vectors, listed.pairs, listed.groups)[:, 1]
-        pieces = [slice(i, i + WRITTEN_ROWS) for i in range(0, len(scores), WRITTEN_ROWS)]
+        pieces = slices(len(scores), WRITTEN_ROWS)
         parts = ((listed.pairs[own, 0], listed.pairs[own, 1], scores[own]) for own in pieces)
     names = [
         np.array([*map(side.name, range(len(side.vectors)))], object) for side in (found, other)
