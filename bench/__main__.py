@@ -14,7 +14,7 @@ import torch
 from bench import report
 from bench.cells import grid
 from bench.measure import gemm_rate, measure
-from fastflow.files import atomic
+from fastflow.common.files import atomic
 
 
 def describe(device: str) -> dict:

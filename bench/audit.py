@@ -13,8 +13,8 @@ from fairlearn.metrics import MetricFrame, selection_rate, true_positive_rate
 from sklearn.metrics import accuracy_score
 
 from bench.commands import measure
-from bench.tables import predictions
 from fastflow import evaluate_predictions
+from tests.predictions import predictions
 
 
 def ours(table):

@@ -17,16 +17,16 @@ from torch import nn
 import fastflow
 from bench import peers
 from bench.folded import FoldedHead
-from bench.heads import randomise
 from bench.measure import ROUNDS, repeat, timed
 from bench.tables import markdown
-from fastflow.engines import int8
+from fastflow.classifier.preprocessing import from_timm
 from fastflow.engines.base import probes
 from fastflow.engines.runner import Runner
-from fastflow.inputs.configs import from_timm
-from fastflow.noise import shared_noise
-from fastflow.program import fold
-from fastflow.solvers import schedule
+from fastflow.head.noise import shared_noise
+from fastflow.head.program import fold
+from fastflow.head.solvers import schedule
+from fastflow.model import int8
+from tests.heads import randomise
 
 OTHERS = (
     *("resnet50", "efficientnetv2_s", "convnext_tiny"),

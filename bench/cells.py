@@ -8,12 +8,12 @@ import torch
 import fastflow
 from bench import peers
 from bench.folded import FoldedHead
-from bench.heads import random_inputs, random_model
 from fastflow.backends import BACKENDS
-from fastflow.noise import shared_noise
-from fastflow.program import fold
-from fastflow.solvers import schedule
+from fastflow.head.noise import shared_noise
+from fastflow.head.program import fold
+from fastflow.head.solvers import schedule
 from fastflow.training.objective import has_bfloat16
+from tests.heads import random_inputs, random_model
 
 SOLVERS = {1: ("single", 1), 4: ("heun", 2), 10: ("heun", 5), 36: ("heun", 18), 101: ("euler", 101)}
 SIZES = {2: (2,), 11: (2, 9), 26: (2,) * 13, 100: (100,)}

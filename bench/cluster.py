@@ -1,6 +1,6 @@
 """What Ray costs a worker: `python -m bench.cluster MODEL IMAGES`.
 
-The peer is as many plain processes as there are workers, which run `bulk.answers` on equal shares
+The peer is as many plain processes as there are workers, which run `answers` on equal shares
 and hand nothing back. Both sides are timed while all of their workers are warm and busy.
 """
 
@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 import fastflow
-from fastflow import bulk, cluster
+from fastflow import cluster
+from fastflow.bulk import answers as bulk_answers
 from fastflow.inputs.images import as_items
 
 WARM = 0.25  # the share of a job that is left out, in which the classifier is compiled
@@ -35,7 +36,7 @@ def rate(marks: np.ndarray) -> float:
 
 def plain(folder: str, paths: list) -> float:
     torch.set_num_threads(1)
-    return rate(progress(bulk.answers(fastflow.load(folder), paths)))
+    return rate(progress(bulk_answers.answers(fastflow.load(folder), paths)))
 
 
 def main() -> None:

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.nn.functional import layer_norm, linear
 
-from fastflow.head import GATE_WIDTHS, WIDTHS
-from fastflow.program import Program
+from fastflow.head.network import GATE_WIDTHS, WIDTHS
+from fastflow.head.program import Program
 
 
 class FoldedHead(nn.Module):

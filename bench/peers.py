@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from bench.folded import FoldedHead
-from fastflow.engines import sessions
+from fastflow.engines.onnxruntime import sessions
 
 # On a CPU every peer is fastest when it takes about this many draws at a time, since its
 # activations then stay in cache.

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from bench.cells import Case, Cell
-from bench.heads import random_inputs, random_model
 from bench.measure import timed
 from fastflow import sample_features
+from tests.heads import random_inputs, random_model
 
 CPU = ["fastflow cpu half", "fastflow cpu float32", "ONNX Runtime"]
 GPU = ["fastflow cuda half", "fastflow triton half", "torch.compile"]

@@ -6,27 +6,27 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from fastflow.audit.evaluate import evaluate as evaluate
     from fastflow.audit.predictions import evaluate_predictions as evaluate_predictions
     from fastflow.audit.report import Report as Report
-    from fastflow.calibration import calibrate as calibrate
+    from fastflow.bulk.predict import predict as predict
     from fastflow.engines.runner import optimize as optimize
-    from fastflow.estimator import FlowClassifier as FlowClassifier
-    from fastflow.exporting import export as export
     from fastflow.faircal import FairCal as FairCal
+    from fastflow.inference.calibrate import calibrate as calibrate
+    from fastflow.inference.evaluate import evaluate as evaluate
+    from fastflow.inference.quantize import quantize as quantize
+    from fastflow.inference.sample import sample as sample
+    from fastflow.inference.sample import sample_features as sample_features
+    from fastflow.inference.trajectories import Trajectories as Trajectories
+    from fastflow.inference.trajectories import plot_trajectories as plot_trajectories
+    from fastflow.inference.trajectories import trajectories as trajectories
+    from fastflow.inference.trajectories import trajectories_features as trajectories_features
     from fastflow.inputs.preprocess import Preprocess as Preprocess
-    from fastflow.model import Model as Model
-    from fastflow.ode import solve as solve
-    from fastflow.paths import Trajectories as Trajectories
-    from fastflow.paths import plot_trajectories as plot_trajectories
-    from fastflow.paths import trajectories as trajectories
-    from fastflow.paths import trajectories_features as trajectories_features
-    from fastflow.prediction import predict as predict
-    from fastflow.quantisation import quantize as quantize
-    from fastflow.result import Result as Result
-    from fastflow.sampling import sample as sample
-    from fastflow.sampling import sample_features as sample_features
-    from fastflow.storage import load as load
+    from fastflow.integrations.ode import solve as solve
+    from fastflow.integrations.onnx import export as export
+    from fastflow.integrations.sklearn import FlowClassifier as FlowClassifier
+    from fastflow.model.model import Model as Model
+    from fastflow.model.model import load as load
+    from fastflow.sampler.result import Result as Result
     from fastflow.training.fit import fit as fit
     from fastflow.training.fit import fit_features as fit_features
     from fastflow.training.validation import FitReport as FitReport
@@ -35,28 +35,28 @@ if TYPE_CHECKING:
 _HOMES = {
     "FairCal": "faircal",
     "FitReport": "training.validation",
-    "FlowClassifier": "estimator",
-    "Model": "model",
+    "FlowClassifier": "integrations.sklearn",
+    "Model": "model.model",
     "Preprocess": "inputs.preprocess",
     "Report": "audit.report",
-    "Result": "result",
-    "Trajectories": "paths",
-    "calibrate": "calibration",
-    "evaluate": "audit.evaluate",
+    "Result": "sampler.result",
+    "Trajectories": "inference.trajectories",
+    "calibrate": "inference.calibrate",
+    "evaluate": "inference.evaluate",
     "evaluate_predictions": "audit.predictions",
-    "export": "exporting",
+    "export": "integrations.onnx",
     "fit": "training.fit",
     "fit_features": "training.fit",
-    "load": "storage",
+    "load": "model.model",
     "optimize": "engines.runner",
-    "plot_trajectories": "paths",
-    "predict": "prediction",
-    "quantize": "quantisation",
-    "sample": "sampling",
-    "sample_features": "sampling",
-    "solve": "ode",
-    "trajectories": "paths",
-    "trajectories_features": "paths",
+    "plot_trajectories": "inference.trajectories",
+    "predict": "bulk.predict",
+    "quantize": "inference.quantize",
+    "sample": "inference.sample",
+    "sample_features": "inference.sample",
+    "solve": "integrations.ode",
+    "trajectories": "inference.trajectories",
+    "trajectories_features": "inference.trajectories",
 }
 __all__ = list(_HOMES)
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 import fastflow
-from bench.heads import randomise
+from tests.heads import randomise
 
 PREPROCESS = fastflow.Preprocess(16, mean=[0.5, 0.4, 0.3], std=[0.2, 0.25, 0.3])
 

@@ -13,16 +13,16 @@ import timm
 import torch
 
 import fastflow
-from fastflow.files import atomic
-from fastflow.inputs.configs import from_timm
+from fastflow.classifier.preprocessing import from_timm
+from fastflow.common.files import atomic
+from fastflow.inference.batches import in_order
 from fastflow.inputs.datasets import LabelledImages
-from fastflow.training.batches import in_order
 from fastflow.training.features import encode
 from fastflow.training.fit import cache_features, train_classifier, tune
-from fastflow.training.head import train_head
-from fastflow.training.images import Trainer
+from fastflow.training.head_trainer import train_head
 from fastflow.training.objective import default_rate, mixed_precision
 from fastflow.training.settings import Settings
+from fastflow.training.trainer import Trainer
 
 BACKBONE = "resnet18.a1_in1k"
 CLASSES = {"gender": ["Female", "Male"]}
@@ -182,7 +182,7 @@ class Seed:
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.eval()
         probs = []
-        for pixels, _ in in_order(model, self.sets[2], self.settings):
+        for pixels, _ in in_order(model, self.sets[2], self.settings.workers):
             images = model.prepare(pixels)
             with mixed_precision(model.device, self.settings):
                 passes = [classifier(images).float().softmax(dim=1) for _ in range(MC_PASSES)]

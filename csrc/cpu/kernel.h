@@ -40,7 +40,7 @@ struct Evaluation {
   float input_scale, evidence, u, v, to_y, to_x;
 };
 
-// fastflow/program.py, packed.
+// fastflow/head/program.py, packed.
 struct Program {
   bool half;
   bool anchored;

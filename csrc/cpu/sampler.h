@@ -43,7 +43,7 @@ class Buffer {
   std::size_t lines_ = 0;
 };
 
-// Row-major arrays in the shapes of fastflow/program.py. They are copied.
+// Row-major arrays in the shapes of fastflow/head/program.py. They are copied.
 struct Arrays {
   const float *inverse_temperature, *gate_weight, *gate_bias, *state_weight, *prior_weight;
   const float* hidden_weights[4];

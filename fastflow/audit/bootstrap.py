@@ -10,7 +10,7 @@ import pandas as pd
 from fastflow.audit import tally
 from fastflow.audit.groups import Grouping, Groups, title
 from fastflow.audit.tally import Predictions, Sums
-from fastflow.metrics import wilson
+from fastflow.common.metrics import wilson
 
 # A larger stratum is dealt at random into this many lots, which are resampled. Their sums are
 # independent and alike, as rows are, so that is still a bootstrap, at a cost that stops growing.

@@ -8,8 +8,8 @@ import pandas as pd
 from fastflow.audit import tally
 from fastflow.audit.groups import Grouping, Groups
 from fastflow.audit.tally import Predictions, Sums
-from fastflow.metrics import ECE_BINS, ratio, width_bins
-from fastflow.thresholds import for_coverage
+from fastflow.common.metrics import ECE_BINS, ratio, width_bins
+from fastflow.common.thresholds import for_coverage
 
 RATES = np.arange(50, 101, 2) / 100
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from fastflow.classes import find_classes, match_labels
+from fastflow.common.labels import find_classes, match_labels
 
 MISSING = "(missing)"
 EVERYONE = "all"

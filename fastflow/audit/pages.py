@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from fastflow import __version__
-from fastflow.files import atomic, refuse_existing
+from fastflow.common.files import atomic, refuse_existing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

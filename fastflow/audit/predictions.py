@@ -11,10 +11,9 @@ from fastflow.audit.groups import Groups
 from fastflow.audit.report import Report
 from fastflow.audit.section import Auditor, named_sets
 from fastflow.audit.tally import Predictions
-from fastflow.classes import find_classes, listed, match_labels, spelling
-from fastflow.inputs.matching import plain_path
-from fastflow.inputs.tables import FILE_COLUMNS, Table, read_table, unescape
-from fastflow.thresholds import COVERAGE
+from fastflow.common.labels import find_classes, listed, match_labels, spelling
+from fastflow.common.thresholds import COVERAGE
+from fastflow.inputs.tables import FILE_COLUMNS, Table, plain_path, read_table, unescape
 
 MAX_CLASSES = 1000
 PREDICTION_COLUMNS = ("prediction", "predicted", "pred", "y_pred", "label")

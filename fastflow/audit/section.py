@@ -12,9 +12,9 @@ from fastflow.audit import curves
 from fastflow.audit.bootstrap import Bootstrap
 from fastflow.audit.groups import Groups
 from fastflow.audit.tally import Predictions
-from fastflow.checks import positive_integer
-from fastflow.classes import match_labels
-from fastflow.thresholds import COVERAGE, for_coverage
+from fastflow.common.checks import positive_integer
+from fastflow.common.labels import match_labels
+from fastflow.common.thresholds import COVERAGE, for_coverage
 
 MAX_RESAMPLES = 20_000
 MAX_RATES = 200_000_000  # groups × classes × resamples, which take 3 GB

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from fastflow import metrics
-from fastflow.metrics import ECE_BINS, ratio
+from fastflow.common import metrics
+from fastflow.common.metrics import ECE_BINS, ratio
 
 RANK_BINS = 256  # for the resamples of AURC and KS. Their estimates use no bins.
 SMALLEST_PROBABILITY = np.finfo(float).eps

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from fastflow.backends.reference import Field, Reference
-from fastflow.extras import require
-from fastflow.head import Head
-from fastflow.program import exact_copy, fold, fold_levels
-from fastflow.solvers import schedule
+from fastflow.common.extras import require
+from fastflow.head.network import Head
+from fastflow.head.program import exact_copy, fold, fold_levels
+from fastflow.head.solvers import schedule
 
 TOLERANCE = 1e-5
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fastflow.program import Program
+from fastflow.head.program import Program
 
 # The draws, their mean, and whether some of the mean is known not to be finite.
 Output = tuple[Tensor, Tensor, bool]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastflow.backends import openmp
 from fastflow.backends.base import Backend, Output
-from fastflow.program import Program
+from fastflow.head.program import Program
 
 try:
     from fastflow import _cpu

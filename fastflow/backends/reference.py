@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
 from fastflow.backends.base import Backend, Output
-from fastflow.head import GATE_WIDTHS, NORM_EPS, WIDTHS
-from fastflow.program import Program
-from fastflow.tensors import slices
+from fastflow.common.tensors import slices
+from fastflow.head.network import GATE_WIDTHS, NORM_EPS, WIDTHS
+from fastflow.head.program import Program
 
 # Draws solved at once: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
 CPU_ROWS = 1024

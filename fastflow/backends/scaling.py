@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastflow.program import Program
+from fastflow.head.program import Program
 
 
 def rescale(program: Program) -> tuple[Program, Tensor]:

@@ -13,8 +13,8 @@ from torch.nn.functional import layer_norm, linear, pad
 
 from fastflow.backends.base import Backend, Output
 from fastflow.backends.scaling import rescale
-from fastflow.head import NORM_EPS, WIDTHS
-from fastflow.program import Program
+from fastflow.head.network import NORM_EPS, WIDTHS
+from fastflow.head.program import Program
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,20 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from fastflow import backbone, hub
-from fastflow.classes import listed
-from fastflow.extras import require
-from fastflow.inputs.configs import from_fields, from_timm, from_transformers, resolve_preprocess
+from fastflow.classifier.features import final_layer
+from fastflow.classifier.preprocessing import (
+    from_fields,
+    from_timm,
+    from_transformers,
+    resolve_preprocess,
+)
+from fastflow.common.extras import require
+from fastflow.common.labels import listed
+from fastflow.common.weights import load_weights, plain_name
+from fastflow.head.space import Space
 from fastflow.inputs.preprocess import Preprocess
-from fastflow.model import Model
-from fastflow.space import Space
-from fastflow.weights import load_weights, plain_name
+from fastflow.model import hub
+from fastflow.model.model import Model
 
 DROP_PATH = 0.1
 
@@ -87,7 +93,7 @@ def _torchvision(args: Namespace, given: str, outputs: int, weights: Weights) ->
         classifier = models.get_model(name)
     else:
         classifier = models.get_model(name, weights=published, progress=not args.quiet)
-    last, _ = backbone.final_layer(classifier, Space((len(published.meta["categories"]),)))
+    last, _ = final_layer(classifier, Space((len(published.meta["categories"]),)))
     outputs = _outputs(weights, last, outputs)
     auxiliary = [key for key, _ in classifier.named_children() if key.lower().startswith("aux")]
     for key in auxiliary:  # the loss has no use for Inception's other outputs
@@ -136,7 +142,7 @@ def _transformers(args: Namespace, name: str, outputs: int, weights: Weights) ->
     )
     if weights is None:
         # It may have had as many classes as these, but they were others.
-        last, _ = backbone.final_layer(classifier, Space((outputs,)))
+        last, _ = final_layer(classifier, Space((outputs,)))
         classifier.get_submodule(last).reset_parameters()
     elif wrong := sorted({*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])}):
         raise ValueError(

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from fastflow.calibration import calibrate
 from fastflow.cli.common import destination, pick_device, sampling_options
-from fastflow.storage import load
+from fastflow.inference.calibrate import calibrate
+from fastflow.model.model import load
 
 
 def run(args: Namespace) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastflow import hub
-from fastflow.metrics import aurc, distinct_bins
-from fastflow.model import Model
-from fastflow.sampling import sample_features
-from fastflow.storage import check_destination
-from fastflow.training.features import Encoded
+from fastflow.common.metrics import aurc, distinct_bins
+from fastflow.inference.encoded import EncodedSet
+from fastflow.inference.sample import sample_features
+from fastflow.model import hub
+from fastflow.model.format import check_destination
+from fastflow.model.model import Model
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -40,7 +40,7 @@ def sampling_options(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
 
 
-def print_comparison(model: Model, data: Encoded, title: str) -> None:
+def print_comparison(model: Model, data: EncodedSet, title: str) -> None:
     """The head's scores beside those of the classifier's own softmax."""
     features, logits = data.features[0], data.logits[0]
     head = sample_features(model, features, logits, keep_draws=False).probs.cpu()

@@ -11,14 +11,14 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from fastflow.audit.evaluate import evaluate
 from fastflow.audit.pages import check_destination
-from fastflow.calibration import calibrate
 from fastflow.engines.runner import encode_images
+from fastflow.inference.calibrate import calibrate
+from fastflow.inference.evaluate import evaluate
+from fastflow.inference.sample import sample, sample_features
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.preprocess import Preprocess
-from fastflow.model import Model
-from fastflow.sampling import sample, sample_features
+from fastflow.model.model import Model
 from fastflow.training.fit import fit, train_classifier
 from fastflow.training.settings import Settings
 

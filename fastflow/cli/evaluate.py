@@ -19,10 +19,10 @@ def run(args: Namespace) -> None:
         report = evaluate_predictions(args.source, args.data or None, **shared)
     else:
         # These bring torch, which a table does not need.
-        from fastflow.audit.evaluate import audited, evaluate
         from fastflow.cli.common import pick_device, sampling_options
+        from fastflow.inference.evaluate import audited, evaluate
         from fastflow.inputs.datasets import label_columns
-        from fastflow.storage import load
+        from fastflow.model.model import load
 
         if args.prediction or args.probability:
             raise ValueError("--prediction and --probability are for a table, not for a model")

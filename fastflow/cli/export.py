@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from fastflow.cli.common import sampling_options
-from fastflow.exporting import export
-from fastflow.storage import load
+from fastflow.integrations.onnx import export
+from fastflow.model.model import load
 
 
 def run(args: Namespace) -> None:

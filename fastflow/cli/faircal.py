@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from fastflow import outputs
 from fastflow.audit import pages
 from fastflow.cli.common import pick_device
-from fastflow.faircal import METHODS, evaluate, load, make_pairs, storage
+from fastflow.common.files import atomic, refuse_existing, refuse_input
+from fastflow.common.tensors import slices
+from fastflow.faircal import METHODS, evaluate, load, make_pairs
 from fastflow.faircal.base import Calibrator
 from fastflow.faircal.evaluation import FOLDS
+from fastflow.faircal.files.embeddings import Embeddings, read_embeddings
+from fastflow.faircal.files.pairs import Pairs, read_pairs
+from fastflow.faircal.format import check_destination
 from fastflow.faircal.vectors import BadVector
-from fastflow.files import atomic, refuse_existing, refuse_input
-from fastflow.inputs.embeddings import Embeddings, read_embeddings
-from fastflow.inputs.pairs import Pairs, read_pairs
-from fastflow.tensors import slices
+from fastflow.inputs import writers
 
 METHOD_OPTIONS = ("clusters", "calibration", "bins", "strength")
 WRITTEN_ROWS = 1 << 18  # at once
@@ -38,7 +39,7 @@ def run(args: Namespace) -> None:
 
 
 def _fit(args: Namespace) -> None:
-    storage.check_destination(args.out, args.overwrite)
+    check_destination(args.out, args.overwrite)
     calibrator = _methods(args, [args.method])[args.method].set_params(fpr=args.fpr)
     found, listed = _labelled(args, folds=1)
     with _naming(found):
@@ -85,7 +86,7 @@ def _score(args: Namespace) -> None:
         raise ValueError("--top and --gallery-names have no effect without --gallery")
     if args.out and not args.overwrite:
         refuse_existing(args.out, str(args.out))
-    write = args.out and outputs.writer_for(args.out)
+    write = args.out and writers.writer_for(args.out)
     calibrator = load(args.calibrator, device=pick_device(args.device))
     if args.fpr is not None:
         calibrator.set_threshold(args.fpr)
@@ -115,7 +116,7 @@ def _score(args: Namespace) -> None:
             yield from zip(*(own.tolist() for own in columns[: len(types)]), strict=True)
 
     if args.out is None:
-        outputs.print_csv(sys.stdout, types, rows())
+        writers.print_csv(sys.stdout, types, rows())
         return
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(args.out) as draft:

@@ -5,10 +5,10 @@ from argparse import Namespace
 
 from tqdm.auto import tqdm
 
+from fastflow.bulk.predict import predict
 from fastflow.cli.common import pick_device, sampling_options
 from fastflow.cli.main import say
-from fastflow.prediction import predict
-from fastflow.storage import load
+from fastflow.model.model import load
 
 
 def run(args: Namespace) -> int:

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from fastflow.cli.common import destination
-from fastflow.quantisation import quantize
-from fastflow.storage import load
+from fastflow.inference.quantize import quantize
+from fastflow.model.model import load
 
 
 def run(args: Namespace) -> None:

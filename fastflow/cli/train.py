@@ -8,20 +8,20 @@ from dataclasses import replace
 
 import torch
 
-from fastflow.classes import find_classes, listed, spelling
 from fastflow.cli.backbones import build_model
 from fastflow.cli.common import pick_device, print_comparison
-from fastflow.inputs.datasets import LabelledFiles, LabelledImages, read_files
-from fastflow.model import Model
-from fastflow.storage import check_destination
+from fastflow.common.labels import find_classes, listed, spelling
+from fastflow.inputs.datasets import LabelledFiles, LabelledImages, read_labelled_files
+from fastflow.model.format import check_destination
+from fastflow.model.model import Model
 from fastflow.training import parallel
-from fastflow.training.batches import survey
 from fastflow.training.features import encode
 from fastflow.training.fit import cache_features, train_classifier, tune
-from fastflow.training.head import train_head
+from fastflow.training.head_trainer import train_head
 from fastflow.training.probe import train_probe
 from fastflow.training.settings import Settings
 from fastflow.training.split import split_rows
+from fastflow.training.survey import survey
 
 VAL_SHARE = 0.15
 EPOCHS = 20
@@ -44,8 +44,8 @@ def run(args: Namespace) -> None:
     tempfile.TemporaryFile(dir=next(p for p in (args.out, *args.out.parents) if p.exists())).close()
     device = pick_device(args.device)
     columns = [*labels, *filter(None, [args.subject])]
-    files = read_files(args.data, columns, args.file, args.root)
-    val_files = read_files(args.val, columns, args.file, args.root) if args.val else None
+    files = read_labelled_files(args.data, columns, args.file, args.root)
+    val_files = read_labelled_files(args.val, columns, args.file, args.root) if args.val else None
     classes = args.classes or [find_classes(files.columns[label]) for label in labels]
     attributes = dict(zip(labels, classes, strict=True))
     for given in filter(None, (files, val_files)):

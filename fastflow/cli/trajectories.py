@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from fastflow.files import atomic, refuse_existing
-from fastflow.paths import plot_trajectories, trajectories
-from fastflow.storage import load
+from fastflow.common.files import atomic, refuse_existing
+from fastflow.inference.trajectories import plot_trajectories, trajectories
+from fastflow.model.model import load
 
 
 def run(args: Namespace) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fastflow.model import Model
+from fastflow.model.model import Model
 
 Encoded = tuple[Tensor, ...]  # features and logits; from a CUDA graph, maybe the head's output too
 Shape = tuple[int, ...]  # of one image

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastflow.engines.base import Shape, probes
-from fastflow.engines.eager import Eager
-from fastflow.model import Model
+from fastflow.engines.torch import TorchEngine
+from fastflow.model.model import Model
 
 # Tracing and checking take some ten passes, so no fewer images than this can pay for them.
 LEAST_IMAGES = 32
@@ -45,7 +45,7 @@ class Work(TorchFunctionMode):
         self.operations = self.multiply_adds = self.values = 0
         image = probes(model, shape)[:1]
         with self:
-            Eager(model)(image)
+            TorchEngine(model)(image)
         self.weights = sum(weight.numel() for weight in model.require_classifier().parameters())
         self.on_cpu = model.device.type == "cpu"
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastflow import backends, snapshots
-from fastflow.engines import costs, runtime, tracing
+from fastflow import backends
+from fastflow.common import weight_cache
+from fastflow.engines import costs, onnxruntime, tracing
 from fastflow.engines.base import Encoded, Engine, Shape, Unfit, first_line
-from fastflow.engines.eager import Eager, holds_in_half
-from fastflow.engines.replay import Replay, Tail
+from fastflow.engines.cudnn import CudnnEngine, Tail
+from fastflow.engines.torch import TorchEngine, holds_in_half
 from fastflow.inputs.images import Images, as_items, float_shape, read_batches
-from fastflow.model import Model
+from fastflow.model.model import Model
 
 GPU = "cuda"
 MAX_SLOTS = 6  # for each classifier; a prepared one holds a copy of its weights
@@ -97,22 +98,22 @@ class Runner:
         """The features and logits of what `read_batch` gives, and maybe the output of `tail`."""
         model, shape = self.model, tuple(pixels.shape[1:])
         if self.variant is None:
-            self.made = {"engine": Eager.name}
-            return Eager(model)(pixels)
+            self.made = {"engine": TorchEngine.name}
+            return TorchEngine(model)(pixels)
         # A graph starts at once. Whether its weights were current is found out while it runs.
-        unchecked = snapshots.latest.get(model) if self.on_gpu else None
+        unchecked = weight_cache.latest.get(model) if self.on_gpu else None
         slot = unchecked and unchecked.kept.get(self._key(shape))
         if not (slot and slot.engine and unchecked and unchecked.module() is self.classifier):
             unchecked, slot = None, self._slot(shape, len(pixels))
-        engine = slot.engine or Eager(model, slot.half)
+        engine = slot.engine or TorchEngine(model, slot.half)
         try:
-            if isinstance(engine, Replay):
+            if isinstance(engine, CudnnEngine):
                 found = engine.launch(pixels, tail, unchecked)
             else:
                 found = engine(pixels)
         except Exception as error:
             passing = isinstance(error, MemoryError | torch.OutOfMemoryError)
-            if passing or isinstance(engine, Eager) or self.variant.precision == "int8":
+            if passing or isinstance(engine, TorchEngine) or self.variant.precision == "int8":
                 raise
             # It passed its check, but not for this batch.
             slot.refuse(error)
@@ -120,12 +121,12 @@ class Runner:
         if (
             not found
             and unchecked
-            and snapshots.snapshot(self.classifier, self.model) is not unchecked
+            and weight_cache.snapshot(self.classifier, self.model) is not unchecked
         ):
             return self(pixels, tail)
         if (
             slot.half
-            and isinstance(engine, Eager)
+            and isinstance(engine, TorchEngine)
             and not all(t.isfinite().all() for t in found or ())
         ):
             found = None
@@ -133,7 +134,7 @@ class Runner:
         self.made = {"engine": engine.name}
         if slot.half or self.variant.precision == "int8":  # or else the head's is the one to tell
             self.made["precision"] = self.variant.precision
-        return found or Eager(model)(pixels)  # after an overflow
+        return found or TorchEngine(model)(pixels)  # after an overflow
 
     def prepare(self, shape: Shape) -> Engine:
         """Get the engine ready now, whatever it costs."""
@@ -155,7 +156,7 @@ class Runner:
 
     def _slot(self, shape: Shape, images: int | None) -> Slot:
         assert self.variant is not None
-        known, key = snapshots.snapshot(self.classifier, self.model), self._key(shape)
+        known, key = weight_cache.snapshot(self.classifier, self.model), self._key(shape)
         slot = known.kept.get(key)
         if slot is None:
             slot = Slot()
@@ -190,8 +191,8 @@ class Runner:
 
     def _build(self, shape: Shape, variant: Variant, half: bool) -> Engine:
         if self.on_gpu:
-            return Replay(self.model, shape, half, variant.stem)
-        return runtime.trace(self.model, shape, variant.threads, variant.few)[1]
+            return CudnnEngine(self.model, shape, half, variant.stem)
+        return onnxruntime.trace(self.model, shape, variant.threads, variant.few)[1]
 
 
 def _int8(model: Model, shape: Shape, variant: Variant) -> Engine:
@@ -201,7 +202,7 @@ def _int8(model: Model, shape: Shape, variant: Variant) -> Engine:
             "(fastflow quantize)"
         )
     graph = model.quantised.graph_for(model, shape)
-    return runtime.Runtime(graph, model.preprocess, variant.threads, variant.few)
+    return onnxruntime.OnnxRuntimeEngine(graph, model.preprocess, variant.threads, variant.few)
 
 
 def encode_images(model: Model, images: Images) -> Iterator[Encoded]:

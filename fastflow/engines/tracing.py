@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
-from fastflow.backbone import stand_in
+from fastflow.classifier.features import stand_in
 from fastflow.engines.base import Encoded, Unfit
-from fastflow.model import Model
+from fastflow.model.model import Model
 
 OPSET = 18
 EXPORTER = "torch.onnx._internal.torchscript_exporter"

@@ -1,12 +1,11 @@
 """Fair, calibrated face verification from any model's embeddings."""
 
 from fastflow.faircal.evaluation import evaluate
-from fastflow.faircal.methods import FSN, GST, METHODS, Baseline, FairCal, Oracle
+from fastflow.faircal.files.embeddings import read_embeddings
+from fastflow.faircal.files.pairs import read_pairs
+from fastflow.faircal.methods import FSN, GST, METHODS, Baseline, FairCal, Oracle, load
 from fastflow.faircal.pairing import make_pairs
 from fastflow.faircal.report import VerificationReport
-from fastflow.faircal.storage import load
-from fastflow.inputs.embeddings import read_embeddings
-from fastflow.inputs.pairs import read_pairs
 
 __all__ = [
     "FSN",

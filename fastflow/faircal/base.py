@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from numbers import Real
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,13 +15,14 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from torch import Tensor
 
-from fastflow.checks import positive_integer
+from fastflow.common.checks import positive_integer
+from fastflow.common.thresholds import allowed, for_false_positives
 from fastflow.faircal.fitting import CALIBRATIONS, Fitted
+from fastflow.faircal.format import write
 from fastflow.faircal.maps import CHUNK
 from fastflow.faircal.pairing import deal, linked
 from fastflow.faircal.tally import FOLDS, Sample
 from fastflow.faircal.vectors import BLOCK, Vectors, as_matrix, as_pairs, as_same, in_use
-from fastflow.thresholds import allowed, for_false_positives
 
 MAX_CLUSTERS = 2000
 MAX_SCORES = 1_000_000_000  # in an array that is made here
@@ -38,6 +40,7 @@ class Calibrator(BaseEstimator):
     device: Any
     fpr_: float | None
 
+    method: str  # its name in files and commands
     needs_groups = False
 
     def fit(self, embeddings: Any, pairs: Any, same: Any, groups: Any = None) -> Self:
@@ -158,10 +161,27 @@ class Calibrator(BaseEstimator):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one safetensors file, which `fastflow.faircal.load` opens."""
-        from fastflow.faircal import storage
-
         check_is_fitted(self, "maps_")
-        storage.save(self, path, overwrite)
+        arrays = {name: own.numpy() for name, own in vars(self.maps_).items() if own is not None}
+        arrays |= {"ranks": self.ranks_, "tail": self.tail_}
+        if hasattr(self, "cluster_centers_"):
+            arrays["centres"] = self.cluster_centers_
+        arrays = {name: np.ascontiguousarray(own) for name, own in arrays.items()}
+        options = {
+            name: own.item() if isinstance(own, np.generic) else own
+            for name, own in self.get_params().items()
+            if name != "device" and isinstance(own, str | Real | None)
+        }
+        config = {
+            "method": self.method,
+            "options": options,
+            "width": self.n_features_in_,
+            "groups": getattr(self, "groups_", None),
+            "strength": list(map(float, self.strength_)),
+            "threshold": self.threshold_,
+            "fpr": self.fpr_,
+        }
+        write(Path(path), config, arrays, overwrite)
 
     def _blocks(
         self, probes: Any, gallery: Any, groups: Any

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import clone
 
 from fastflow.audit.groups import EVERYONE
-from fastflow.classes import listed
+from fastflow.common.labels import listed
 from fastflow.faircal.base import Calibrator
 from fastflow.faircal.groups import code_groups, side_groups
 from fastflow.faircal.measures import MIXED

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fastflow.common.thresholds import for_false_positives
 from fastflow.faircal.beta import Beta
 from fastflow.faircal.maps import Maps, shifted
 from fastflow.faircal.steps import Steps
 from fastflow.faircal.tally import FINE, FOLDS, Grid, Sample
-from fastflow.thresholds import for_false_positives
 
 CALIBRATIONS = ("beta", "isotonic", "binning")
 JUDGED_PAIRS = 60_000  # the most that a strength is judged on

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fastflow.audit.groups import MAX_GROUPS, MISSING
-from fastflow.classes import find_classes, match_labels, spelling
+from fastflow.common.labels import find_classes, match_labels, spelling
 from fastflow.faircal.vectors import as_array
 
 

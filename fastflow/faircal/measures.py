@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastflow import metrics
-from fastflow.thresholds import for_false_positives
+from fastflow.common import metrics
+from fastflow.common.thresholds import for_false_positives
 
 MIXED = "(mixed)"  # pairs from two groups. They have a row, and no part in a spread.
 RATES = {"0.1%": 0.001, "1%": 0.01}

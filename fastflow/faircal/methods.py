@@ -1,18 +1,22 @@
 """FairCal, and the methods that it is compared with."""
 
 import math
+import os
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastflow.checks import positive_integer
-from fastflow.classes import listed
+from fastflow.common.checks import positive_integer
+from fastflow.common.labels import listed
 from fastflow.faircal.base import MAX_CLUSTERS, Calibrator
 from fastflow.faircal.fitting import Fitted, fit_maps, fit_offsets
+from fastflow.faircal.format import read
 from fastflow.faircal.groups import code_groups, match_groups, side_groups
+from fastflow.faircal.maps import Maps
 from fastflow.faircal.tally import Sample
 from fastflow.faircal.vectors import Vectors, find_centres
 
@@ -119,6 +123,8 @@ class FairCal(_Clustered, _Calibrated):
         device: Where to score: by default, where the embeddings are.
     """
 
+    method = "faircal"
+
     def __init__(
         self,
         clusters: int = 100,
@@ -137,6 +143,8 @@ class FairCal(_Clustered, _Calibrated):
 class Oracle(_Grouped, _Calibrated):
     """FairCal with known groups for clusters."""
 
+    method = "oracle"
+
     def __init__(
         self,
         *,
@@ -153,6 +161,8 @@ class Oracle(_Grouped, _Calibrated):
 
 class Baseline(Calibrator):
     """One map for everyone."""
+
+    method = "baseline"
 
     random_state = 0
 
@@ -173,6 +183,8 @@ class Baseline(Calibrator):
 class FSN(_Clustered, _Shifted):
     """Fair score normalisation: moves each cluster's threshold for `fpr` onto the global one."""
 
+    method = "fsn"
+
     def __init__(
         self,
         clusters: int = 100,
@@ -190,6 +202,8 @@ class FSN(_Clustered, _Shifted):
 class GST(_Grouped, _Shifted):
     """Group-specific thresholds: FSN with known groups for clusters."""
 
+    method = "gst"
+
     def __init__(
         self,
         *,
@@ -204,5 +218,32 @@ class GST(_Grouped, _Shifted):
 
 
 METHODS: dict[str, type[Calibrator]] = {
-    method.__name__.lower(): method for method in (Baseline, FairCal, FSN, Oracle, GST)
+    own.method: own for own in (Baseline, FairCal, FSN, Oracle, GST)
 }
+
+
+def load(path: str | os.PathLike[str], *, device: Any = None) -> Calibrator:
+    """Open a saved calibrator of any method."""
+    path = Path(path)
+    config, arrays = read(path)
+    try:
+        found = METHODS[config["method"]]().set_params(**config["options"], device=device)
+        found.ranks_, found.tail_ = arrays.pop("ranks"), arrays.pop("tail")
+        found.n_features_in_, found.classes_ = config["width"], np.array([False, True])
+        found.threshold_, found.fpr_ = config["threshold"], config["fpr"]
+        found.strength_, clusters = tuple(config["strength"]), len(arrays["sizes"])
+        fits = len(arrays["values"]) == (1 if "offsets" in arrays else clusters)
+        if found.needs_groups:
+            found.groups_ = config["groups"]
+            fits &= len(found.groups_) == clusters
+        elif "clusters" in config["options"]:
+            found.cluster_centers_ = arrays.pop("centres")
+            fits &= found.cluster_centers_.shape == (clusters, config["width"])
+        if not fits:
+            raise ValueError("its parts do not fit one another")
+        found.maps_ = Maps(**{name: torch.tensor(own) for name, own in arrays.items()})
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: a field is missing or wrong ({error})") from error
+    return found

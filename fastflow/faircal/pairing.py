@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fastflow.checks import positive_integer
+from fastflow.common.checks import positive_integer
 from fastflow.faircal.vectors import MAX_PAIRS, as_array
 
 MATCHES_EACH = 300  # all the pairs of 25 images. More would let a few people outweigh the rest.

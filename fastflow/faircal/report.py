@@ -8,7 +8,7 @@ import pandas as pd
 
 from fastflow import __version__
 from fastflow.audit.pages import Document, records, render
-from fastflow.classes import listed
+from fastflow.common.labels import listed
 from fastflow.faircal.measures import BY_GROUP, MIXED, RATES, measure
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from fastflow.classes import listed, match_labels, spelling
+from fastflow.common.labels import listed, match_labels, spelling
+from fastflow.common.tensors import slices
 from fastflow.inputs.folders import read_folder
 from fastflow.inputs.tables import read_table
-from fastflow.tensors import slices
 
 Attributes = Mapping[str, Sequence[str]]
 Location = str | os.PathLike[str]
@@ -44,7 +44,7 @@ class LabelledFiles:
         return labels
 
 
-def read_files(
+def read_labelled_files(
     data: Any, columns: Sequence[str], file: str | None = None, root: Location | None = None
 ) -> LabelledFiles:
     """The files and `columns` of a label table or a folder."""
@@ -121,7 +121,11 @@ class LabelledImages:
         self.attributes = attributes
         if isinstance(data, LabelledFiles | str | os.PathLike) or hasattr(data, "columns"):
             names = label_columns(label, attributes)
-            files = data if isinstance(data, LabelledFiles) else read_files(data, names, file, root)
+            files = (
+                data
+                if isinstance(data, LabelledFiles)
+                else read_labelled_files(data, names, file, root)
+            )
             data = list(zip(files.paths, files.labels(attributes, names), strict=True))
         elif not isinstance(data, Dataset | DataLoader | Sequence):
             raise TypeError(

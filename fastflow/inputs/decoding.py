@@ -8,8 +8,8 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
+from fastflow.common.tensors import as_tensor
 from fastflow.inputs.preprocess import Preprocess
-from fastflow.tensors import as_tensor
 
 TURNS: dict[object, Image.Transpose] = {  # for each EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,

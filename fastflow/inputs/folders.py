@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastflow.classes import listed
+from fastflow.common.labels import listed
 from fastflow.inputs.images import list_images
 
 UTK_NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d{8,}\b.*")  # age_gender_race_stamp

@@ -15,9 +15,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from fastflow.common.tensors import as_tensor, slices
 from fastflow.inputs.decoding import ImageError, read_image
 from fastflow.inputs.preprocess import Preprocess
-from fastflow.tensors import as_tensor, slices
 
 T = TypeVar("T")
 Images = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | Iterable[Any]
@@ -131,7 +131,7 @@ def read_batch(
     return pixels
 
 
-def read_files(
+def decode_files(
     paths: Sequence[Any], preprocess: Preprocess, pinned: bool = False, stop: Event | None = None
 ) -> tuple[Tensor, list[str | None]]:
     """The pixels of the files that can be read, and for each file why it cannot."""

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import posixpath
 import re
 import unicodedata
 from collections import defaultdict
@@ -13,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastflow.classes import listed, spelling
-from fastflow.extras import require
+from fastflow.common.extras import require
+from fastflow.common.labels import listed, spelling
 from fastflow.inputs.cells import MAX_BYTES, WORKBOOKS, Rows, check_size, readings, text
 
 if TYPE_CHECKING:
@@ -328,3 +329,7 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
+
+
+def plain_path(name: str) -> str:
+    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))

@@ -10,12 +10,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastflow.files import atomic, remove_drafts
-from fastflow.model import Model
-from fastflow.storage import describe
+from fastflow.common.files import atomic, remove_drafts
+from fastflow.common.weights import cpu_copy, digest
+from fastflow.model.model import Model, describe
 from fastflow.training import parallel
 from fastflow.training.settings import Settings
-from fastflow.weights import cpu_copy, digest
 
 FORMAT = "fastflow-checkpoint"
 FORMAT_VERSION = 1

@@ -9,20 +9,22 @@ from typing import Any
 
 import torch
 
-from fastflow.encoders import Probed
-from fastflow.inputs.arrays import labelled_rows
+from fastflow.classifier.encoders import Probed
+from fastflow.inference.digests import row_digests
+from fastflow.inference.encoded import EncodedSet
+from fastflow.inference.labelled import labelled_rows
 from fastflow.inputs.datasets import LabelledImages, Location
-from fastflow.model import Model
+from fastflow.model.model import Model
 from fastflow.training import lora, parallel
-from fastflow.training.batches import admit, row_digests, survey_both
 from fastflow.training.checkpoint import Checkpoint
-from fastflow.training.features import Encoded, check_encoded, encode
-from fastflow.training.head import train_head
-from fastflow.training.images import Trainer
+from fastflow.training.features import check_encoded, encode
+from fastflow.training.head_trainer import train_head
 from fastflow.training.objective import default_rate
 from fastflow.training.probe import train_probe
 from fastflow.training.selection import Selection
 from fastflow.training.settings import Settings
+from fastflow.training.survey import admit, survey_both
+from fastflow.training.trainer import Trainer
 from fastflow.training.validation import FitReport, report
 
 FINETUNE_RATE = 0.3  # of the rate at which the classifier would be trained in the first place
@@ -96,7 +98,7 @@ def fit_features(
 
 def cache_features(
     model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
-) -> tuple[Encoded, Encoded]:
+) -> tuple[EncodedSet, EncodedSet]:
     """The frozen classifier's view of both sets. It is the slow part, and so the checkpoint."""
     data = survey_both(model, train, val, settings)
     probe = model.last_layer if isinstance(model.classifier, Probed) else None
@@ -104,7 +106,7 @@ def cache_features(
     encoded_val = encode(model, val, settings)
     check_encoded(model, "val", encoded_val)
     if saved := checkpoint.read():
-        return Encoded(**saved[0]["train"]), encoded_val
+        return EncodedSet(**saved[0]["train"]), encoded_val
     encoded = encode(model, train, settings, augmented=True, shown=True)
     checkpoint.write({"train": {k: t for k, t in vars(encoded).items() if t is not None}}, {})
     return encoded, encoded_val
@@ -147,9 +149,9 @@ def train_classifier(
     return Trainer(model, train, val, settings, classifier_lr=rate, with_head=False).run()
 
 
-def _from_arrays(model: Model, name: str, data: Sequence[Any]) -> Encoded:
-    features, logits, labels = labelled_rows(model.measured_head(), model.attributes, name, data)
-    return Encoded(features[None], logits[None], labels, row_digests(features, logits))
+def _from_arrays(model: Model, name: str, data: Sequence[Any]) -> EncodedSet:
+    features, logits, labels = labelled_rows(model.head, model.attributes, name, data)
+    return EncodedSet(features[None], logits[None], labels, row_digests(features, logits))
 
 
 def _settings(val: Any, preset: str | None, options: dict[str, Any]) -> Settings:

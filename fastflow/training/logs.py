@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from fastflow.extras import require
+from fastflow.common.extras import require
 from fastflow.training import parallel
 
 Log = Callable[[int, Mapping[str, float]], None]

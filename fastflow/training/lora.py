@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from fastflow.extras import require
-from fastflow.model import Model
-from fastflow.training.seeds import seeded
+from fastflow.common.extras import require
+from fastflow.common.seeds import seeded
+from fastflow.model.model import Model
 from fastflow.training.settings import Settings
 
 LEARNING_RATE = 1e-3  # adapters start from nothing, whatever the size of the weights under them

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastflow.head import LOWEST_LOG_PRIOR, Head
-from fastflow.space import Space
+from fastflow.head.network import LOWEST_LOG_PRIOR, Head
+from fastflow.head.space import Space
 
 HARDEST = 0.2  # the share of a batch that `focus` favours
 

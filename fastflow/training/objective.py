@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor, nn
 
-from fastflow.model import Model
+from fastflow.model.model import Model
 from fastflow.training.loss import Corruption, cross_entropy, focused_mean, head_loss
 from fastflow.training.settings import Settings
 

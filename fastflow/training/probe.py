@@ -5,17 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fastflow.model import Model
-from fastflow.space import Space
-from fastflow.tensors import slices
+from fastflow.common.tensors import slices
+from fastflow.head.space import Space
+from fastflow.inference.encoded import EncodedSet
+from fastflow.model.model import Model
 from fastflow.training import parallel
-from fastflow.training.features import Encoded, check_encoded
+from fastflow.training.features import check_encoded
 from fastflow.training.loss import cross_entropy
 
 RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # penalties on standardised features, of which val picks one
 
 
-def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, Encoded]:
+def train_probe(model: Model, train: EncodedSet, val: EncodedSet) -> tuple[EncodedSet, EncodedSet]:
     """Returns the two sets with the new layer's logits."""
     assert model.last_layer is not None
     layer = model.require_classifier().get_submodule(model.last_layer)
@@ -31,12 +32,12 @@ def train_probe(model: Model, train: Encoded, val: Encoded) -> tuple[Encoded, En
     return with_logits(train, weight, bias), with_logits(val, weight, bias)
 
 
-def with_logits(data: Encoded, weight: Tensor, bias: Tensor) -> Encoded:
+def with_logits(data: EncodedSet, weight: Tensor, bias: Tensor) -> EncodedSet:
     return replace(data, logits=data.features @ weight.T + bias)
 
 
 def fit_linear(
-    space: Space, train: Encoded, val: Encoded, device: torch.device
+    space: Space, train: EncodedSet, val: EncodedSet, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of a softmax regression on the features."""
     features = train.features.flatten(0, 1)

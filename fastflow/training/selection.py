@@ -2,16 +2,17 @@
 
 from torch import Tensor
 
-from fastflow.head import Head
+from fastflow.common.weights import cpu_copy
+from fastflow.head.network import Head
+from fastflow.head.space import Space
+from fastflow.inference.encoded import EncodedSet
 from fastflow.inputs.datasets import LabelledImages
-from fastflow.model import Model
-from fastflow.space import Space
-from fastflow.training.features import Encoded, encode
+from fastflow.model.model import Model
+from fastflow.training.features import encode
 from fastflow.training.loss import cross_entropy
 from fastflow.training.objective import mixed_precision
 from fastflow.training.settings import Settings
 from fastflow.training.validation import Validation, fit_temperature
-from fastflow.weights import cpu_copy
 
 
 class Selection:
@@ -45,7 +46,7 @@ class Selection:
         accuracy = _right(model.space, data)[data.labels >= 0].float().mean().item()
         return {"val_loss": loss, "val_accuracy": accuracy}
 
-    def _best_head(self, model: Model, data: Encoded) -> tuple[float, Head]:
+    def _best_head(self, model: Model, data: EncodedSet) -> tuple[float, Head]:
         features, logits, head = data.features[0], data.logits[0], model.head
         if not self.with_head:
             scaled = logits / model.space.per_column(head.temperature.cpu())
@@ -57,7 +58,7 @@ class Selection:
         scored = [(validation.loss(h, features, logits), h) for h in (head, untrained)]
         return min(scored, key=lambda pair: pair[0])
 
-    def _encode(self, model: Model, mirrored: bool = False) -> Encoded:
+    def _encode(self, model: Model, mirrored: bool = False) -> EncodedSet:
         def run(pixels: Tensor) -> tuple[Tensor, Tensor]:
             # The weights are new at each check, so no engine is prepared for them.
             with mixed_precision(model.device, self.settings):
@@ -66,11 +67,11 @@ class Selection:
         return encode(model, self.val, self.settings, mirrored=mirrored, runner=run)
 
 
-def _right(space: Space, data: Encoded) -> Tensor:
+def _right(space: Space, data: EncodedSet) -> Tensor:
     return space.map(lambda z: z.argmax(dim=1, keepdim=True), data.logits[0]) == data.labels
 
 
-def recall(space: Space, data: Encoded) -> Tensor:
+def recall(space: Space, data: EncodedSet) -> Tensor:
     """The share of each class that the classifier finds: 0 for a class that is not there."""
     truth = space.one_hot(data.labels)
     return (space.per_column(_right(space, data)) * truth).sum(dim=0) / truth.sum(dim=0).clamp(

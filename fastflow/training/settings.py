@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fastflow.checks import positive_integer
+from fastflow.common.checks import positive_integer
 
 AUGMENTATIONS = ("standard", "randaugment", "none")
 

@@ -8,10 +8,10 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from fastflow.head import Head
-from fastflow.tensors import slices
+from fastflow.common.seeds import seeded
+from fastflow.common.tensors import slices
+from fastflow.head.network import Head, is_untrained
 from fastflow.training.loss import Corruption, head_loss
-from fastflow.training.seeds import seeded
 
 VALIDATION_ROWS = 6000  # a small validation set is repeated under fresh noise up to this many
 
@@ -86,10 +86,6 @@ class Validation:
                 head_loss(head, features[rows], logits[rows], self.labels[rows], corruption)
             )
         return (torch.cat(parts).cpu() * self.shares).mean().item()
-
-
-def is_untrained(head: Head) -> bool:
-    return not head.out.weight.any()
 
 
 def report(head: Head, losses: dict[int, float], best_step: int) -> FitReport:

@@ -4,10 +4,10 @@ from functools import cache
 
 import torch
 
-from bench.heads import random_inputs, random_model
 from fastflow.backends.reference import Reference
-from fastflow.program import fold
-from fastflow.solvers import schedule
+from fastflow.head.program import fold
+from fastflow.head.solvers import schedule
+from tests.heads import random_inputs, random_model
 
 # The worst element. Each of five blocks is rounded to about 2**-11.
 TOLERANCE = 2e-3

@@ -7,7 +7,7 @@ from fastflow.backends.base import Backend, Output
 from fastflow.backends.cuda import compiler, driver
 from fastflow.backends.cuda.job import GATES, MAX_ROWS, Job, pad_state, pick_variant
 from fastflow.backends.cuda.packing import pack
-from fastflow.program import Program
+from fastflow.head.program import Program
 
 
 class Cuda(Backend):

@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_uint32, c_void_p
 from typing import NamedTuple
 
-from fastflow.head import GATE_WIDTHS
+from fastflow.head.network import GATE_WIDTHS
 
 GATES = sum(GATE_WIDTHS)
 WARPGROUP = 128

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from fastflow.backends.cuda.job import GATES, SLAB, TILE_ROWS
 from fastflow.backends.scaling import rescale
-from fastflow.program import Program
+from fastflow.head.program import Program
 
 CHUNK = 64
 

@@ -1,0 +1,1 @@
+"""Prediction over many files, resumable, here or on Ray."""

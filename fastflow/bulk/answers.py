@@ -1,0 +1,63 @@
+"""Answers for many image files, some of which may be unreadable."""
+
+import warnings
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastflow.engines.runner import Runner
+from fastflow.inference.sample import summariser
+from fastflow.inputs.images import decode_files, read_ahead
+from fastflow.model.model import Model
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One entry for each file of a batch. A file that failed has None in every column."""
+
+    columns: dict[str, list[Any]]
+    errors: list[str | None]
+
+
+def column_types(model: Model, **options: Any) -> dict[str, type]:
+    """From one made-up answer, which also refuses bad options before any image is read."""
+    if model.classifier is None or model.preprocess is None:
+        raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
+    widths = (model.measured_head().feature_width, model.space.width)
+    result = summariser(model, **options)(*(torch.zeros(1, width) for width in widths))
+    if model.calibration and not result.calibration:
+        warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
+    return {name: type(cells[0]) for name, cells in result.columns().items()}
+
+
+def answers(
+    model: Model, paths: Sequence[str | Path], *, workers: int = 0, **options: Any
+) -> Generator[Answers, None, None]:
+    """For the files in order, a batch at a time. The options are `sample`'s."""
+    assert model.preprocess is not None
+    draw, done = summariser(model, **options), 0
+    how = {name: options[name] for name in ("backend", "precision") if name in options}
+    runner = Runner(model, len(paths), **how)
+    none = [torch.empty(0, width) for width in (model.head.feature_width, model.space.width)]
+    read = partial(decode_files, preprocess=model.preprocess, pinned=runner.on_gpu and not workers)
+    for pixels, errors in read_ahead(read, paths, runner.size, workers):
+        features, logits = runner(pixels) if len(pixels) else none
+        # One image that the classifier fails on must not take the others with it.
+        both = torch.cat([features.float(), model.space.softmax(logits.float())], dim=1)
+        good = np.isfinite(both.cpu().numpy()).all(axis=1)
+        if not good.all():
+            features, logits = features[good], logits[good]
+        found = draw(features, logits).columns()
+        rows, usable, table = zip(*found.values(), strict=True), iter(good), []
+        for i, error in enumerate(errors):
+            row = next(rows) if error is None and next(usable) else (None,)
+            if None in row:
+                errors[i], row = error or f"{paths[done + i]} gave NaN", (None,) * len(found)
+            table.append(row)
+        done += len(errors)
+        yield Answers(dict(zip(found, map(list, zip(*table, strict=True)), strict=True)), errors)

@@ -1,0 +1,133 @@
+"""`predict`: from image files to a table, in one process or on Ray."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm.auto import tqdm
+
+from fastflow import __version__
+from fastflow.bulk import answers as bulk_answers
+from fastflow.bulk.journal import journal_for
+from fastflow.common.files import atomic, refuse_existing, refuse_input
+from fastflow.common.labels import listed
+from fastflow.inference.sample import weight_digests
+from fastflow.inputs import tables, writers
+from fastflow.inputs.datasets import Location
+from fastflow.inputs.images import as_items
+from fastflow.model.model import Model, describe
+from fastflow.sampler.options import Options
+
+
+def predict(
+    model: Model,
+    inputs: Location | Sequence[Location],
+    out: Location | TextIO,
+    *,
+    file: str | None = None,
+    root: Location | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    workers: int | None = None,
+    ray: bool | Mapping[str, Any] = False,
+    on_error: Callable[[str], object] | None = None,
+    **options: Any,
+) -> list[str]:
+    """Write one row for each image, and return what went wrong with those whose row is empty.
+
+    Args:
+        inputs: Image files, folders or tables. `file` and `root` say what is where in a table.
+        out: A CSV or .parquet file, which appears when it is whole. After a kill, the same call
+            goes on where it stopped. Or an open text file, which gets CSV as the rows come.
+        workers: Processes that read images, in place of threads. On Ray, the number of workers.
+        ray: Whether to run on Ray, or a dict of its `address`, `threads` and `device`.
+        on_error: Called at once with each message that will be returned.
+        options: `n`, `solver`, `steps`, `seed`, `backend` and `precision`, as for `sample`.
+    """
+    sources = list(map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    if isinstance(out, str | os.PathLike):
+        out = _check_destination(Path(out), sources, overwrite)
+    names, paths = _list_files(sources, file, root)
+    on_ray = ray is not False
+    if unknown := sorted(options.keys() - {*Options._fields, "backend", "precision"}):
+        raise TypeError(f"predict has no option {listed(unknown)}")
+    # Ray's workers may have backends and precisions that this process lacks.
+    int8 = options.get("precision") == "int8"
+    portable = {"backend": "auto", "precision": "int8" if int8 else "auto"} if on_ray else {}
+    types = {"file": str, **bulk_answers.column_types(model, **options | portable)}
+    blank, failures = [None] * (len(types) - 1), []
+
+    def answer(rows: Sequence[int]) -> Iterator[tuple[int, Sequence[Any] | None]]:
+        wanted = [paths[row] for row in rows]
+        if on_ray:
+            from fastflow.bulk import cluster
+
+            placement = ray if isinstance(ray, Mapping) else {}
+            parts = cluster.answers(model, wanted, workers=workers, **placement, **options)
+        else:
+            parts = bulk_answers.answers(model, wanted, workers=workers or 0, **options)
+        done, hidden = len(paths) - len(rows), not progress or None
+        bar = tqdm(rows, "predict", len(paths), initial=done, unit="img", disable=hidden)
+        with closing(parts), bar:
+            found = (row for p in parts for row in zip(p.errors, *p.columns.values(), strict=True))
+            for row, (error, *cells) in zip(bar, found, strict=True):
+                if error:
+                    failures.append(error)
+                    if on_error:
+                        on_error(error)
+                yield row, None if error else cells
+
+    if not isinstance(out, Path):
+        rows = ((names[row], *(cells or blank)) for row, cells in answer(range(len(paths))))
+        writers.print_csv(out, types, rows)
+        return failures
+    write = writers.writer_for(out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with journal_for(out, _job(model, paths, options), paths) as journal:
+        for row, cells in answer(journal.missing()):
+            if cells:
+                journal.add(row, cells)
+        with atomic(out) as draft:
+            rows = ((name, *(cells or blank)) for name, cells in zip(names, journal, strict=True))
+            write(draft, types, rows)
+            if not overwrite:
+                refuse_existing(out, str(out))  # it may have appeared meanwhile
+    return failures
+
+
+def _check_destination(out: Path, sources: Sequence[Path], overwrite: bool) -> Path:
+    if out.exists() and not out.is_file():
+        raise ValueError(f"{out} is a folder or a device: name a file to write")
+    if not overwrite:
+        refuse_existing(out, str(out))
+    refuse_input(out, sources)
+    return out
+
+
+def _list_files(
+    sources: Sequence[Path], file: str | None, root: Location | None
+) -> tuple[list[str], list[str]]:
+    """Each image as the user wrote it, and its path."""
+    names: list[str] = []
+    paths: list[str] = []
+    for source in sources:
+        if source.suffix.lower() in tables.SUFFIXES and not source.is_dir():
+            table = tables.read_table(source, [file] if file else tables.FILE_COLUMNS)
+            names += table.files(file)
+            paths += map(str, table.paths(file, root))
+        elif source.exists():
+            found = list(map(str, as_items(source)))
+            names += found
+            paths += found
+        else:
+            raise FileNotFoundError(f"{source} does not exist")
+    return names, paths
+
+
+def _job(model: Model, paths: Sequence[str], options: Mapping[str, Any]) -> str:
+    weights = weight_digests(model, options.get("precision", "auto"))
+    parts = (__version__, describe(model), model.calibration, weights, sorted(options.items()))
+    return hashlib.sha256(ascii((parts, Path.cwd(), paths)).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The user's classifier: its features, preprocessing, class names and recipe."""

@@ -1,0 +1,65 @@
+"""Engine `onnxruntime`: the classifier's ONNX graph, on the CPU."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.backends import openmp
+from fastflow.engines import tracing
+from fastflow.engines.base import EXACT, Encoded, Shape, check, probes
+from fastflow.engines.onnxruntime.sessions import onnxruntime, open_session
+from fastflow.inputs.preprocess import Preprocess
+from fastflow.model.model import Model
+
+# One thread takes about four images of 224 px at a time. With fewer it waits for the weights, and
+# with more the activations leave its caches.
+TASK_VALUES = 4 * 3 * 224 * 224
+
+
+class OnnxRuntimeEngine:
+    """A few images share all threads. More are dealt out, so that no thread waits for another."""
+
+    name = "onnxruntime"
+
+    def __init__(self, graph: bytes, preprocess: Preprocess | None, threads: int, few: bool):
+        self.session = open_session(graph, threads if few else 1)
+        self.workers = 1 if few else threads
+        self.affine: Any = preprocess and preprocess.affine().numpy()[..., None, None]
+
+    def __call__(self, pixels: Tensor) -> Encoded:
+        images = (pixels.float() if pixels.is_floating_point() else pixels).numpy(force=True)
+        openmp.stop()
+        rounds = math.ceil(images.size / (TASK_VALUES * self.workers))
+        if self.workers * rounds == 1:
+            return tuple(map(torch.from_numpy, self._run(images)))
+        tasks = np.array_split(images, min(self.workers * rounds, len(images)))
+        options, pool = onnxruntime().RunOptions(), ThreadPoolExecutor(self.workers)
+        try:
+            parts = list(pool.map(lambda task: self._run(task, options), tasks))
+        finally:
+            options.terminate = True  # after Ctrl-C
+            pool.shutdown(cancel_futures=True)
+        return tuple(torch.from_numpy(np.concatenate(part)) for part in zip(*parts, strict=True))
+
+    def _run(self, images: np.ndarray, options: Any = None) -> list[np.ndarray]:
+        # In NumPy, since torch would wake its own threads.
+        if images.dtype == np.uint8:
+            images = images.astype(np.float32, order="C")
+            images *= self.affine[0]
+            images += self.affine[1]
+        return self.session.run(None, {"images": images}, options)
+
+
+def trace(model: Model, shape: Shape, threads: int, few: bool) -> tuple[bytes, OnnxRuntimeEngine]:
+    """The float32 graph, and its engine, which has passed its check."""
+    pixels = probes(model, shape)
+    right = tracing.reference(model, pixels)
+    inputs = {"images": model.prepare(pixels[:2])}
+    graph = tracing.to_onnx(tracing.Encoder(model), inputs, ["features", "logits"])
+    engine = OnnxRuntimeEngine(graph, model.preprocess, threads, few)
+    check(model, engine, pixels, right, EXACT)
+    return graph, engine

@@ -1,0 +1,63 @@
+"""Makes the 8-bit form of a classifier's ONNX graph."""
+
+import logging
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from fastflow.engines.onnxruntime import sessions
+
+
+def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
+    """With one scale for each channel of weights, and activations' ranges from `batches`."""
+    import onnx
+
+    runtime = sessions.onnxruntime()
+    from onnxruntime import quantization
+
+    with tempfile.TemporaryDirectory() as folder:
+        folded, narrow = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
+        options = runtime.SessionOptions()
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath, options.log_severity_level = str(folded), 3
+        runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        feeds = ({"images": batch} for batch in batches)
+        # It gives advice through the root logger, which would set that logger up.
+        quiet = logging.NullHandler()
+        logging.root.addHandler(quiet)
+        try:
+            quantization.quantize_static(
+                folded,
+                narrow,
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
+                nodes_to_quantize=_worth_it(onnx.load(folded).graph),
+                per_channel=True,
+                # The eighth bit halves the error, but slows an x86 processor without VNNI.
+                reduce_range=sessions.saturates(),
+                activation_type=quantization.QuantType.QUInt8,
+                extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+            )
+        finally:
+            logging.root.removeHandler(quiet)
+        return sessions.without_paths(onnx.load(narrow)).SerializeToString()
+
+
+def _worth_it(graph: Any) -> list[str]:
+    """Products with weights, and what lies between them in a ReLU network.
+
+    A transformer's residual stream has outliers that 8 bits cannot hold, and the last layer is
+    too small to matter.
+    """
+    weights = {tensor.name for tensor in graph.initializer}
+    rectified = {node.input[0] for node in graph.node if node.op_type == "Relu"}
+    return [
+        node.name
+        for node in graph.node
+        if node.op_type in ("Conv", "Relu", "Clip", "MaxPool", "Concat")
+        or (node.op_type == "MatMul" and node.input[1] in weights)
+        or (node.op_type == "Add" and node.output[0] in rectified)
+    ]

@@ -1,0 +1,1 @@
+"""Reads embeddings and pairs."""

@@ -1,0 +1,178 @@
+"""Embeddings and what is known of their images, from .npy, .npz and safetensors files."""
+
+import json
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastflow.common.labels import find_classes, listed, match_labels
+from fastflow.faircal.files.names import Names, parts
+from fastflow.inputs.cells import WORKBOOKS, check_size, open_text, text, unpacked_size
+from fastflow.inputs.tables import FILE_COLUMNS, NoColumn, read_table
+
+Location = str | os.PathLike[str]
+
+MAX_BYTES = 16 << 30
+VECTOR_KEYS = ("embeddings", "embedding", "features", "feats", "vectors", "x")
+NAME_KEYS = ("files", "names", "paths", "filenames", "images", *FILE_COLUMNS)
+IDENTITY_KEYS = ("identities", "identity", "subjects", "subject", "person", "labels", "label")
+GROUP_KEYS = ("groups", "group")
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """Each list has an entry for each row of `vectors`."""
+
+    source: str
+    vectors: np.ndarray
+    names: list[str] | None = None
+    identities: list[str] | None = None
+    groups: list[str] | None = None
+
+    def name(self, row: int) -> str:
+        return str(row) if self.names is None else self.names[row]
+
+    def by_folder(self) -> "Embeddings":
+        """Each image's identity is its folder."""
+        folders = ["/".join(parts(name)[:-1]) for name in self.names or [""]]
+        if "" in folders:
+            raise ValueError(
+                f"{self.name(folders.index(''))!r} in {self.source} has no folder to take its "
+                "identity from: pass a table as --identities"
+            )
+        return replace(self, identities=folders)
+
+    def by_table(self, path: Location, identity: str | None, group: str | None) -> "Embeddings":
+        """The images that a table lists, with its identities and groups."""
+        table = read_table(path, [identity] if identity else IDENTITY_KEYS)
+        columns = [identity] if identity else table.find(*IDENTITY_KEYS)
+        if len(columns) != 1:
+            raise ValueError(
+                f"cannot tell which column of {table.source} holds the identities: name one of "
+                f"{listed(table.header)} with --identity"
+            )
+        names = table.files(None) if table.find(*FILE_COLUMNS) else self.names
+        if self.names and table.find(*FILE_COLUMNS):
+            rows = Names(self.names).rows(table.files(None), table.source)
+            repeated = np.ones(len(rows), bool)
+            repeated[np.unique(rows, return_index=True)[1]] = False
+            if repeated.any():
+                raise ValueError(f"{table.where(repeated)}: that image is listed twice")
+            vectors, groups = self.vectors[rows], self.groups and [self.groups[i] for i in rows]
+        else:
+            vectors, groups = self.vectors, self.groups
+            _check_count(table.source, len(table.lines), self)
+        if group := group or next(iter(table.find(*GROUP_KEYS)), None):
+            groups = table.column(group)
+        typed = table.column(columns[0], filled=True)
+        people = find_classes(typed)
+        identities = [people[i] for i in match_labels(typed, people)]
+        return Embeddings(self.source, vectors, names, identities, groups)
+
+
+def read_embeddings(path: Location, names: Location | None = None) -> Embeddings:
+    """`names` is a list or a table of the images, in the order of the rows."""
+    path = Path(path)
+    arrays = _arrays(path)
+    single = {key: own for key, own in arrays.items() if own.dtype.kind == "f"}
+    if len(single) == len(arrays) > 1 and all(
+        own.shape[:-1] in ((), (1,)) for own in single.values()
+    ):
+        if names:
+            raise ValueError(f"{path} has an array for each image, under its name: omit --names")
+        if len(widths := {own.size for own in single.values()}) > 1:
+            raise ValueError(f"{path} holds vectors of several widths: {listed(sorted(widths))}")
+        return Embeddings(str(path), np.vstack(list(single.values())), list(single))
+
+    matrices = [key for key, own in arrays.items() if own.ndim == 2 and own.dtype.kind in "fiu"]
+    keys = matrices if len(matrices) == 1 else [k for k in matrices if k.lower() in VECTOR_KEYS]
+    if len(keys) != 1:
+        shapes = [f"{key} {list(own.shape)}" for key, own in arrays.items()]
+        raise ValueError(
+            f"{path} needs one array of shape [images, width], or one called 'embeddings': it has "
+            f"{listed(shapes)}"
+        )
+    found = Embeddings(str(path), arrays[keys[0]])
+
+    given = {key.lower(): own for key, own in arrays.items() if own.ndim == 1}
+    for key in given.keys() & {"labels", "label"}:
+        if len(given[key]) != len(found.vectors):  # then they are the labels of pairs
+            del given[key]
+
+    def beside(usual: tuple[str, ...]) -> list[str] | None:
+        if (key := next((key for key in usual if key in given), None)) is None:
+            return None
+        _check_count(f"its array {key!r}", len(given[key]), found)
+        return ["" if cell != cell else text(cell) for cell in given[key].tolist()]
+
+    own = _read_names(Path(names), found) if names else beside(NAME_KEYS)
+    return replace(found, names=own, identities=beside(IDENTITY_KEYS), groups=beside(GROUP_KEYS))
+
+
+def _check_count(what: str, count: int, embeddings: Embeddings) -> None:
+    if count != len(embeddings.vectors):
+        raise ValueError(
+            f"{embeddings.source} has {len(embeddings.vectors):,} embeddings, and {what} has "
+            f"{count:,} rows"
+        )
+
+
+def _read_names(path: Path, embeddings: Embeddings) -> list[str]:
+    if path.suffix.lower() == ".npy":
+        names = list(map(text, _arrays(path)["embeddings"].ravel().tolist()))
+    else:
+        try:
+            table = read_table(path, NAME_KEYS)
+            others = [] if table.find(*FILE_COLUMNS) else table.find(*NAME_KEYS)
+            names = table.files(others[0] if len(others) == 1 else None)
+        except NoColumn:
+            if path.suffix.lower() in WORKBOOKS:
+                raise
+            with open_text(path) as file:  # RFW's lists have a number after a tab
+                names = [name for line in file if (name := text(line.partition("\t")[0]))]
+    _check_count(str(path), len(names), embeddings)
+    return names
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    from safetensors import SafetensorError
+
+    suffix, size = path.suffix.lower(), path.stat().st_size
+    if suffix not in (".npy", ".npz", ".safetensors"):
+        raise ValueError(f"{path} must be a .npy, .npz or .safetensors file of embeddings")
+    try:
+        if suffix == ".npy":
+            return {"embeddings": np.lib.format.open_memmap(path, "c")}
+        check_size(path, unpacked_size(path) if suffix == ".npz" else size, MAX_BYTES)
+        if suffix == ".safetensors":
+            return _tensors(path)
+        with np.load(path) as archive:
+            return {key: np.asarray(own) for key, own in archive.items()}
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
+        if "object" in str(error).lower():
+            raise ValueError(
+                f"{path} holds Python objects, which are unsafe to load: save the embeddings as "
+                "floats, and names with astype(str)"
+            ) from None
+        raise ValueError(f"{path} cannot be read: {error}") from error
+
+
+def _tensors(path: Path) -> dict[str, np.ndarray]:
+    """safetensors holds no text, so a JSON list in its metadata counts as an array."""
+    import torch
+    from safetensors import safe_open
+
+    found: dict[str, Any] = {}
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            tensor = file.get_tensor(key)
+            found[key] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        for key, value in (file.metadata() or {}).items():
+            if key.lower() in (*NAME_KEYS, *IDENTITY_KEYS, *GROUP_KEYS):
+                found[key] = np.array(json.loads(value))
+    return found

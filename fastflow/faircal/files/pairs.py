@@ -1,0 +1,198 @@
+"""Pairs of images, from tables and from the lists that LFW and RFW come with."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastflow.common.labels import listed, spelling
+from fastflow.faircal.files.names import Names
+from fastflow.inputs.cells import readings, text
+from fastflow.inputs.tables import ANSWERS, NoColumn, Table, read_table, top_rows, unescape, used
+
+STEMS = ("file", "p", "path", "image", "img", "filename", "face", "index")
+ENDINGS = (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+SIDES = (*((stem + a, stem + b) for stem in STEMS for a, b in ENDINGS), ("left", "right"))
+SAME_COLUMNS = ("same", "label", "match", "issame", "is_same", "genuine")
+SAME = {**ANSWERS, "same": True, "genuine": True, "match": True}
+SAME |= dict.fromkeys(("different", "impostor", "imposter", "mismatch"), False)
+ASIDE = re.compile(r"#|name,imagenum")
+RFW_FOLD = 600  # rows
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """What the files do not say is None."""
+
+    pairs: np.ndarray  # [pairs, 2] rows of the embeddings
+    same: np.ndarray | None
+    folds: np.ndarray | None
+    groups: np.ndarray | None  # [pairs, 2] names
+
+
+def read_pairs(
+    sources: Any,
+    names: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    same: str | None = None,
+    group: str | None = None,
+    labelled: bool = True,
+) -> Pairs:
+    """The pairs of a table or a list, or of several.
+
+    Args:
+        names: The image of each row of the embeddings. Without them, tables hold row numbers.
+        groups: The group of each row, which tells RFW's namesakes apart if no folder does.
+        columns, same, group: A table's columns, if they have no usual names. `group` may be
+            the start of two, as "att" is of att1 and att2.
+        labelled: False reads no labels or folds, for pairs that are only to be scored.
+    """
+    sources = sources if isinstance(sources, list | tuple) else [sources]
+    index = Names(
+        None if names is None else list(map(text, names)),
+        None if groups is None else list(map(text, groups)),
+    )
+    paths = [Path(own) for own in sources if isinstance(own, str | os.PathLike)]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError(f"a file of pairs is given twice: {listed(paths)}")
+    keys = columns or [name for side in SIDES for name in side]
+    only = [*keys, *([same] if same else SAME_COLUMNS), "fold"]
+    only += [name for couple in _group_columns(group) for name in couple]
+    found = []
+    for source in sources:
+        try:
+            table = read_table(source, keys, only)
+        except NoColumn as error:
+            if columns or (rows := _list_rows(Path(source))) is None:
+                raise ValueError(
+                    f"{error}. Name the two columns of images with --columns"
+                ) from None
+            if same or group:
+                raise ValueError(
+                    f"{source} is a list of pairs, which has no columns to name"
+                ) from None
+            found.append(_from_list(Path(source), rows, index))
+        else:
+            found.append(_from_table(table, index, columns, same, group, labelled))
+    if len(found) == 1:
+        return found[0]
+    fields = {name: [vars(own)[name] for own in found] for name in vars(found[0])}
+    for name, values in fields.items():
+        if labelled and len({value is None for value in values}) > 1:
+            raise ValueError(f"some of {listed(paths)} have {name}, and some do not")
+    joined: dict[str, Any] = {
+        name: None if any(value is None for value in values) else np.concatenate(values)
+        for name, values in fields.items()
+    }
+    return Pairs(**joined)
+
+
+def _group_columns(group: str | None) -> list[tuple[str, str]]:
+    """Where the two images' groups may be, in order of preference."""
+    stems = [group] if group else ["att", "group"]
+    return [*((s + a, s + b) for s in stems for a, b in ENDINGS), (stems[-1], stems[-1])]
+
+
+def _from_table(
+    table: Table,
+    index: Names,
+    columns: Sequence[str] | None,
+    same: str | None,
+    group: str | None,
+    labelled: bool,
+) -> Pairs:
+    def one(choices: Sequence[Any], what: str, option: str) -> Any:
+        if len(choices) != 1:
+            raise ValueError(
+                f"cannot tell where {table.source} has {what}: choose from "
+                f"{listed(table.header, 20)} with {option}"
+            )
+        return choices[0]
+
+    def cells(name: str, filled: bool) -> np.ndarray:
+        codes, values = table.codes(name, filled)
+        return np.array(values, object)[codes]
+
+    def having(couples: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+        return [couple for couple in couples if all(map(table.find, couple))]
+
+    sides = columns or one(having(SIDES), "the two images", "--columns")
+    (left, first), (right, second) = (table.codes(name, filled=True) for name in sides)
+    rows = np.array(index.rows([*map(unescape, first + second)], table.source))
+    pairs = np.stack([rows[left], rows[len(first) + right]], axis=1)
+
+    couples = having(_group_columns(group))
+    couple = couples[0] if couples else (group, group) if group else None
+    groups = np.stack([cells(name, False) for name in couple], axis=1) if couple else None
+    if not labelled:
+        return Pairs(pairs, None, None, groups)
+    same = same or one(table.find(*SAME_COLUMNS), "whether a pair is one person", "--same")
+    folds = cells("fold", True) if table.find("fold") else None
+    if folds is not None:
+        words = [name for name in set(folds) if isinstance(spelling(name), str)]
+        if 0 < len(words) < len(set(folds)):
+            raise ValueError(
+                f"{table.where(folds == words[0])}: the fold {words[0]!r} is not a number"
+            )
+    return Pairs(pairs, table.flags(same, SAME), folds, groups)
+
+
+def _is_pair(row: list[str]) -> bool:
+    """`person 1 2` is a match, and `person 1 other 2` is not."""
+    return len(row) in (3, 4) and row[1].isdecimal() and row[-1].isdecimal()
+
+
+def _list_rows(path: Path) -> list[tuple[int, list[str]]] | None:
+    """The numbered rows of a list like LFW's, if the file is one."""
+    with readings(path) as layouts:
+        for start in layouts.values():
+            if any(_is_pair(row[: used(row)]) for _, row in top_rows(start())):
+                rows = enumerate(([cell for cell in map(text, row) if cell] for row in start()), 1)
+                # LFW's list is also passed around as CSV, under name,imagenum1,imagenum2.
+                found = [(n, row) for n, row in rows if row and not ASIDE.match(",".join(row))]
+                if found and (_is_pair(found[0][1]) or "".join(found[0][1]).isdecimal()):
+                    return found
+    return None
+
+
+def _group_of(path: Path) -> str:
+    """African_pairs.txt and African/pairs.txt are both African. LFW's two parts are no groups."""
+    return (
+        re.sub(r"(?i)[_ -]?pairs(DevTrain|DevTest)?[_ -]?", "", path.stem)
+        or path.resolve().parent.name
+    )
+
+
+def _from_list(path: Path, rows: list[tuple[int, list[str]]], index: Names) -> Pairs:
+    counts, size = rows[0][1], RFW_FOLD
+    if len(counts) < 3 and all(map(str.isdecimal, counts)):
+        # The number of folds, if there are any, and the matches in each.
+        rows, size = rows[1:], 2 * int(counts[-1])
+        if len(rows) != (promised := size * int(["1", *counts][-2])):
+            raise ValueError(
+                f"{path} has {len(rows):,} pairs, and its first line says {promised:,}"
+            )
+    images: dict[tuple[str, int], int] = {}
+    sides = []
+    for line, row in rows:
+        if not _is_pair(row):
+            raise ValueError(
+                f"{path}, row {line}: {listed(row)} is neither `person 1 2` nor `person 1 other 2`"
+            )
+        both = (row[0], int(row[1])), (row[2 * (len(row) - 3)], int(row[-1]))
+        sides.append([images.setdefault(image, len(images)) for image in both])
+    group = _group_of(path)
+    found = index.numbered(list(images), group, str(path))
+    same = np.array([len(row) == 3 or row[0] == row[2] for _, row in rows])
+    whole = len(rows) > size and len(rows) % size == 0
+    folds = np.arange(len(rows)) // size + 1 if whole else None
+    # A list with all its matches first has no folds, whatever its length.
+    if folds is not None and not np.isin(np.bincount(folds, same)[1:], range(1, size)).all():
+        folds = None
+    return Pairs(np.array(found)[sides], same, folds, np.full((len(rows), 2), group, object))

@@ -1,0 +1,64 @@
+"""A calibrator on disk: one safetensors file. docs/faircal.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from fastflow.common.files import atomic, refuse_existing
+from fastflow.inputs.cells import check_size
+
+FORMAT = "fastflow-calibrator"
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 30
+
+
+def write(
+    path: Path, fields: Mapping[str, Any], arrays: dict[str, np.ndarray], overwrite: bool
+) -> None:
+    check_destination(path, overwrite)
+    config = {"format_version": FORMAT_VERSION, **fields}
+    config["checksum"] = _checksum(config, arrays)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as draft:
+        draft.write_bytes(safetensors.numpy.save(arrays, {FORMAT: json.dumps(config)}))
+
+
+def check_destination(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and a calibrator is a file")
+    if not overwrite:
+        refuse_existing(path, str(path))
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a saved calibrator: there is no such file")
+    check_size(path, path.stat().st_size, MAX_BYTES)
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            config = json.loads((file.metadata() or {}).get(FORMAT, "null"))
+            if not isinstance(config, dict):
+                raise ValueError(f"{path} is not a fastflow calibrator")
+            if config.get("format_version") != FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format version {config.get('format_version')}, and this fastflow "
+                    f"reads version {FORMAT_VERSION}: upgrade fastflow"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is truncated, or is not a calibrator: {error}") from error
+    if config.pop("checksum", None) != _checksum(config, arrays):
+        raise ValueError(f"{path} is damaged: its checksum does not match")
+    return config, arrays
+
+
+def _checksum(config: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for name, own in sorted(arrays.items()):
+        digest.update(f"{name} {own.dtype.str} {list(own.shape)}".encode() + own.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The head: its network, methods, solvers and folded program."""

@@ -1,0 +1,91 @@
+"""The head: a small gated UNet over the label state."""
+
+import torch
+from torch import Tensor, nn
+
+from fastflow.head.methods import Method
+from fastflow.head.space import Space
+
+WIDTHS = (512, 256, 128, 256, 512)
+GATE_WIDTHS = WIDTHS[:-1]
+TIME_WIDTH = 128
+NORM_EPS = 1e-5
+CONDITIONINGS = ("both", "prediction", "features")
+# A classifier that rules the true class out would make a loss infinite.
+LOWEST_LOG_PRIOR = -1e4
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, outputs)
+        # At inference BatchNorm is a scale and a shift, so a kernel needs no row reduction.
+        self.norm = nn.BatchNorm1d(outputs, NORM_EPS)
+
+    def forward(self, h: Tensor, time_gate: Tensor) -> Tensor:
+        return torch.relu(self.norm(self.linear(h) * time_gate))
+
+
+class Head(nn.Module):
+    """Maps a noisy label, a time and the classifier's view of an image to `net`."""
+
+    temperature: Tensor
+
+    def __init__(self, feature_width: int, space: Space, method: Method, conditioning: str) -> None:
+        super().__init__()
+        self.feature_width = feature_width
+        self.space = space
+        self.method = method
+        self.start = method.start()  # read out here, since a compiled graph cannot
+        self.conditioning = conditioning
+        self.sees_features = conditioning != "prediction"
+        self.sees_logits = conditioning != "features"
+        self.register_buffer("temperature", torch.ones(len(space.sizes)))
+        # A new head is always the same, and making one leaves the caller's random state alone.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(0)
+            self.feature_norm = nn.LayerNorm(feature_width, NORM_EPS)
+            self.feature_gates = nn.Linear(feature_width, sum(GATE_WIDTHS))
+            self.time_hidden = nn.Linear(TIME_WIDTH, TIME_WIDTH)
+            self.time_gates = nn.Linear(TIME_WIDTH, sum(WIDTHS))
+            self.blocks = nn.ModuleList(map(Block, (2 * space.width, *GATE_WIDTHS), WIDTHS))
+            self.out = nn.Linear(WIDTHS[-1], space.width)
+        for layer in (self.feature_gates, self.time_gates, self.out):
+            nn.init.zeros_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        self.weight_paths = tuple(tuple(name.split(".")) for name in self.state_dict())
+
+    def visible(self, logits: Tensor) -> Tensor:
+        """The logits, or for a head that must do without them, those of a uniform guess."""
+        return logits if self.sees_logits else torch.zeros_like(logits)
+
+    def log_prior(self, logits: Tensor) -> Tensor:
+        """The classifier's log-probabilities after temperature scaling."""
+        logits = self.visible(logits)
+        return self.space.log_softmax(logits / self.space.per_column(self.temperature))
+
+    def gate_time(self, level: Tensor) -> Tensor:
+        """The time gates of all five blocks, side by side."""
+        # From 100 radians per unit of time down to 0.1: finer than any solver's step.
+        rates = torch.logspace(2, -1, TIME_WIDTH // 2, dtype=level.dtype, device=level.device)
+        angles = self.method.time(level) * rates
+        waves = torch.cat([angles.sin(), angles.cos()], dim=1)
+        hidden = self.time_hidden(waves.to(self.time_hidden.weight.dtype))
+        return 1 + self.time_gates(nn.functional.silu(hidden))
+
+    def forward(self, x: Tensor, level: Tensor, features: Tensor, prior: Tensor) -> Tensor:
+        """All four arguments have one row per draw; `level` is [rows, 1]."""
+        g = (1 + self.feature_gates(self.feature_norm(features * self.sees_features))).split(
+            GATE_WIDTHS, dim=1
+        )
+        s = self.gate_time(level).split(WIDTHS, dim=1)
+        block = self.blocks
+        h0 = block[0](torch.cat([x * self.method.input_scale(level), prior], dim=1), s[0])
+        h1 = block[1](h0 * g[0], s[1])
+        h2 = block[2](h1 * g[1], s[2])
+        h3 = block[3](h2 * g[2], s[3]) + h1
+        return self.out(block[4](h3 * g[3], s[4]) + h0)
+
+
+def is_untrained(head: Head) -> bool:
+    return not head.out.weight.any()

@@ -1,0 +1,38 @@
+"""Features and logits that come from outside."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.common.tensors import as_tensor
+from fastflow.head.network import Head
+
+
+def as_rows(head: Head, features: Any, logits: Any) -> tuple[Tensor, Tensor]:
+    """[images, width] features and [images, state] logits. Their values are not read."""
+    if not isinstance(features, Tensor):
+        features = as_tensor(np.asarray(features))
+    if not isinstance(logits, Tensor):
+        logits = as_tensor(np.asarray(logits))
+    if features.ndim != 2 or features.shape[1] != head.feature_width:
+        raise ValueError(
+            f"the features have shape {list(features.shape)}, but the model needs "
+            f"[images, {head.feature_width}]"
+        )
+    logits = head.visible(head.space.widen(logits))
+    if features.shape[0] != logits.shape[0]:
+        raise ValueError(f"there are {len(features)} rows of features but {len(logits)} of logits")
+    return features, logits
+
+
+def check_values(head: Head, features: Tensor, logits: Tensor, first: int = 0) -> None:
+    """Name the first image whose features or logits are not numbers. A logit of −inf is one."""
+    faults = {
+        "features hold NaN or infinity": ~features.isfinite().all(dim=1),
+        "logits hold NaN or infinity": head.space.softmax(logits.double()).isnan().any(dim=1),
+    }
+    for fault, rows in faults.items():
+        if rows.any():
+            raise ValueError(f"image {first + int(torch.nonzero(rows)[0])}: its {fault}")

@@ -1,0 +1,1 @@
+"""The calls that run a model on images."""

@@ -1,0 +1,108 @@
+"""`calibrate`: sets a model's thresholds for rejection."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastflow.common import thresholds
+from fastflow.common.thresholds import COVERAGE, Calibration
+from fastflow.inference.digests import MAX_SHARED
+from fastflow.inference.labelled import observe
+from fastflow.inference.sample import draw_features, weight_digests
+from fastflow.inputs.datasets import Location
+from fastflow.model.model import Model
+from fastflow.sampler.options import Options
+from fastflow.sampler.scores import FROM_DRAWS, check_score
+
+
+def calibrate(
+    model: Model,
+    data: Any,
+    *,
+    label: str | Sequence[str] | None = None,
+    file: str | None = None,
+    root: Location | None = None,
+    coverage: float | None = None,
+    risk: float | None = None,
+    delta: float = 0.05,
+    score: str = "confidence",
+    n: int = 100,
+    solver: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    precision: str = "auto",
+    progress: bool = True,
+) -> Calibration:
+    """Set the threshold behind `result.accepted`, one for each attribute.
+
+    Args:
+        data: Labelled images as for `fit`, or (features, logits, labels).
+        coverage: The share of images to accept: 0.94 unless `risk` is given.
+        risk, delta: With probability 1 − `delta`, at most `risk` of the accepted predictions on
+            images like these are wrong. That holds overall, not for each group, and needs data
+            that `fit` did not use.
+        score: "confidence", "entropy", "votes", "interval" or "ttest".
+        n, solver, steps, seed: How to sample. They become the model's defaults. The solver is the
+            method's own, or Heun for a score that needs draws.
+        precision: A threshold set under "int8" holds only there, and any other everywhere else.
+    """
+    check_score(score)
+    if risk is not None and coverage is not None:
+        raise ValueError("give coverage or risk, not both")
+    target = {"risk": risk, "delta": delta} if risk is not None else {}
+    target = target or {"coverage": COVERAGE if coverage is None else coverage}
+    for name, value in target.items():
+        if not (0 < value < 1 or (name, value) == ("coverage", 1)):
+            raise ValueError(f"{name} must lie between 0 and 1, not {value!r}")
+    solver = solver or ("heun" if score in FROM_DRAWS else None)
+    options = Options.resolve(model.method, None, n, solver, steps, seed)
+
+    seen = observe(model, data, label, file, root, progress=progress, precision=precision)
+    # val is fair for a coverage, which uses no label. Training images look surer than new ones.
+    used = seen.among(model, ["train", "val"] if risk is not None else ["train"])
+    if used.any():
+        message = f"{used.sum()} of these {len(used)} images were used by fit"
+        if used.mean() > MAX_SHARED:
+            sets = "train or val" if risk else "train"
+            raise ValueError(
+                f"{message}: a {next(iter(target))} needs images that were not in {sets}"
+            )
+        warnings.warn(f"{message}, and are left out", stacklevel=2)
+
+    result = draw_features(
+        model,
+        seen.features,
+        seen.logits,
+        options,
+        precision=precision,
+        keep_draws=False,
+        score=score,
+    )
+    scores = result.score(score).reshape(len(used), -1).double().cpu().numpy()
+    wrong = (result.labels.reshape(len(used), -1).cpu() != seen.labels).numpy()
+    found, counts, rates = [], [], []
+    for i, attribute in enumerate(model.attributes):
+        rows = ~used & ((seen.labels[:, i] >= 0).numpy() | (risk is None))
+        own = scores[rows, i]
+        try:
+            if np.isnan(own).any():
+                raise ValueError("some scores are NaN, as the head overflowed")
+            if risk is None:
+                found.append(float(thresholds.for_coverage(own, target["coverage"])))
+            else:
+                found.append(thresholds.for_risk(own, wrong[rows, i], risk, delta))
+        except ValueError as error:
+            raise ValueError(f"for {attribute!r}, {error}") from None
+        counts.append(len(own))
+        rates.append(float((own > found[-1]).mean()))
+        if risk is None and rates[-1] > target["coverage"] + max(0.02, 1 / len(own)):
+            tied = f"many images share one {score} score for {attribute!r}"
+            warnings.warn(f"{tied}, so the threshold accepts {rates[-1]:.1%}", stacklevel=2)
+    kept = [None if threshold == -math.inf else threshold for threshold in found]
+    model.calibration = Calibration(
+        score, kept, options._asdict(), target, counts, rates, weight_digests(model, precision)
+    )
+    return model.calibration

@@ -1,0 +1,26 @@
+"""Digests that tell whether `fit` has seen an image."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.model.model import Model
+
+# Real data sets hold a few duplicates. More than this share means that val came from train.
+MAX_SHARED = 0.05
+
+
+def row_digests(*parts: Tensor) -> Tensor:
+    """An int64 for each row of the parts together."""
+    rows = torch.cat([part.detach().float().cpu().flatten(1) for part in parts], dim=1).numpy()
+    digests = b"".join(hashlib.sha1(row).digest()[:8] for row in rows)
+    return torch.tensor(np.frombuffer(digests, "<i8"))
+
+
+def image_digests(model: Model, pixels: Tensor) -> Tensor:
+    """Of the classifier's input, so an image has one digest as a file and as a float tensor."""
+    if model.preprocess and not pixels.is_floating_point():
+        pixels = model.preprocess.normalise(pixels.cpu())
+    return row_digests(pixels)

@@ -1,0 +1,161 @@
+"""`evaluate`: audits a model's head beside its classifier."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fastflow.audit.groups import Groups
+from fastflow.audit.report import Report
+from fastflow.audit.section import Auditor, Section, named_sets
+from fastflow.audit.tally import Predictions
+from fastflow.common.labels import listed, spelling
+from fastflow.common.thresholds import COVERAGE
+from fastflow.head.network import is_untrained
+from fastflow.inference.labelled import GroupColumns, Observed, observe, with_groups
+from fastflow.inference.sample import summariser
+from fastflow.inputs.datasets import Attributes, Location, label_columns
+from fastflow.inputs.images import read_batch
+from fastflow.model.model import Model
+from fastflow.sampler.result import Result
+
+THUMBNAIL_SIDE = 112
+
+
+def evaluate(
+    model: Model,
+    data: Any,
+    *,
+    label: str | Sequence[str] | None = None,
+    groups: GroupColumns = (),
+    file: str | None = None,
+    root: Location | None = None,
+    positive: str | Mapping[str, str] | None = None,
+    coverage: float = COVERAGE,
+    resamples: int = 1000,
+    thumbnails: int = 0,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    """Compare the head with the classifier's temperature-scaled softmax, overall and by group.
+
+    Args:
+        data: Labelled images as for `fit`, or (features, logits, labels). For several data sets,
+            a dict of them by name, or a list of paths.
+        label: The columns of labels. With several attributes, it may name some of them.
+        groups: A table's columns to group by, or a dict with each image's value of each.
+        positive: The class for parity and equal opportunity, or a dict of them by attribute. By
+            default the second of two, or the worst of more.
+        coverage: The share to accept, for a model that has no threshold.
+        thumbnails: How many of the most doubtful images to put in the report.
+        options: For `sample`.
+    """
+    auditor = Auditor(positive, coverage, resamples)
+    attributes = audited(model, label)
+    columns = label_columns(label, attributes)
+    if isinstance(positive, Mapping) and (unknown := sorted(positive.keys() - model.attributes)):
+        raise ValueError(
+            f"positive= names {listed(unknown)}, and the model has {listed([*model.attributes])}"
+        )
+    for attribute, classes in attributes.items():
+        auditor.positive_class(attribute, classes)
+    # Every table is read first, so that a mistake in the last does not wait for the others.
+    sets = {n: with_groups(d, columns, groups, file, root) for n, d in named_sets(data).items()}
+    sections, summarise = [], summariser(model, **options)
+    how = {name: options[name] for name in ("backend", "precision") if name in options}
+    for name, (source, cells) in sets.items():
+        seen = observe(
+            model, source, columns, file, root, progress=progress, attributes=attributes, **how
+        )
+        seen.check_groups(cells)
+        result = summarise(seen.features, seen.logits)
+        for i, (attribute, column) in enumerate(zip(attributes, columns, strict=True)):
+            rows = np.flatnonzero(seen.labels[:, i] >= 0)
+            if not len(rows):
+                raise ValueError(f"{name} has no label for {attribute!r}")
+            systems = _systems(model, seen, result, attribute, rows, seen.labels[rows, i].numpy())
+            known = {key: [own[row] for row in rows] for key, own in cells.items()}
+            predicted = next((key for key in known if spelling(key) == spelling(column)), column)
+            grouped = Groups(known, len(rows), predicted)
+            section = auditor.section(name, attribute, attributes[attribute], systems, grouped)
+            section.notes.extend(_notes(model, seen, len(rows)))
+            _add_thumbnails(section, model, seen, systems["head"], rows, thumbnails)
+            sections.append(section)
+    about = {
+        "method": model.method.name,
+        "anchored": model.method.anchored,
+        **vars(result.settings) | seen.made,
+    }
+    return Report(sections, about | {"resamples": resamples})
+
+
+def audited(model: Model, label: str | Sequence[str] | None) -> Attributes:
+    names = [label] if isinstance(label, str) else list(label or model.attributes)
+    spelt = set(map(spelling, names))
+    some = {name: classes for name, classes in model.attributes.items() if spelling(name) in spelt}
+    return some if len(some) == len(names) else model.attributes
+
+
+def _systems(
+    model: Model,
+    seen: Observed,
+    result: Result,
+    attribute: str,
+    rows: np.ndarray,
+    truth: np.ndarray,
+) -> dict[str, Predictions]:
+    own = result[attribute]
+    probs = own.probs.double().cpu().numpy()[rows]
+    if np.isnan(probs).any():
+        raise OverflowError('the head overflowed on some images: use precision="float32"')
+    head = Predictions.from_probs(truth, probs)
+    if own.calibration is not None:
+        score = own.score(own.calibration.score).double().cpu().numpy()[rows]
+        head = replace(head, score=score, accepted=own.accepted.cpu().numpy()[rows])
+    index = list(model.attributes).index(attribute)
+    logits = seen.logits.split(model.space.sizes, dim=1)[index].double()
+    scaled = (logits / model.head.temperature[index].item()).softmax(dim=1).numpy()[rows]
+    return {"head": head, "classifier": Predictions.from_probs(truth, scaled)}
+
+
+def _notes(model: Model, seen: Observed, labelled: int) -> list[str]:
+    notes = []
+    if model.method.anchored and is_untrained(model.head):
+        notes.append("The head is untrained, so it gives the classifier's own probabilities.")
+    if labelled < len(seen.labels):
+        notes.append(f"{len(seen.labels) - labelled} images have no label and are left out.")
+    for name, use in (("train", "to train the model"), ("val", "to choose the model's weights")):
+        if count := seen.among(model, [name]).sum():
+            notes.append(f"{count} of these images were used {use}, which flatters it.")
+    return notes
+
+
+def _add_thumbnails(
+    section: Section, model: Model, seen: Observed, head: Predictions, rows: np.ndarray, count: int
+) -> None:
+    if count < 1:
+        return
+    if seen.images is None or seen.images.rows is None:
+        raise ValueError("thumbnails need images that can be read again by their index")
+    assert head.score is not None and head.confidence is not None
+    for i in np.argsort(head.score, kind="stable")[:count]:
+        pixels = read_batch(seen.images.take([seen.images.rows[rows[i]]])[0], model.preprocess)[
+            0
+        ].cpu()
+        if pixels.is_floating_point():
+            pixels = ((pixels - pixels.min()) * 255 / (pixels.max() - pixels.min() + 1e-9)).byte()
+        image = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
+        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        image.save(png := io.BytesIO(), "png")
+        section.thumbnails.append(
+            {
+                "png": base64.b64encode(png.getvalue()).decode(),
+                "truth": section.classes[head.truth[i]],
+                "predicted": section.classes[head.predicted[i]],
+                "confidence": head.confidence[i],
+            }
+        )

@@ -1,0 +1,118 @@
+"""Labelled data after one pass through the classifier, for calibrating and evaluating."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fastflow.common.labels import listed
+from fastflow.engines.runner import Runner
+from fastflow.head.network import Head
+from fastflow.head.rows import as_rows, check_values
+from fastflow.inference.digests import row_digests
+from fastflow.inference.encoded import encode_set
+from fastflow.inputs.datasets import (
+    Attributes,
+    LabelledImages,
+    Location,
+    index_labels,
+    read_labelled_files,
+)
+from fastflow.inputs.tables import read_table
+from fastflow.model.model import Model
+
+GroupColumns = str | Sequence[str] | Mapping[str, Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Observed:
+    features: Tensor
+    logits: Tensor
+    labels: Tensor  # [images, attributes]
+    digests: Tensor
+    images: LabelledImages | None
+    made: dict[str, str]  # the classifier's engine and precision
+
+    def check_groups(self, cells: Mapping[str, Sequence[str]]) -> None:
+        count = len(self.labels)
+        if wrong := [column for column, own in cells.items() if len(own) != count]:
+            raise ValueError(f"{listed(wrong)} must have a value for each of {count} images")
+
+    def among(self, model: Model, sets: Sequence[str]) -> np.ndarray:
+        """Which images `fit` had in one of `sets`."""
+        return torch.isin(self.digests, torch.cat([model.seen[name] for name in sets])).numpy()
+
+
+def observe(
+    model: Model,
+    data: object,
+    label: str | Sequence[str] | None,
+    file: str | None,
+    root: Location | None,
+    *,
+    progress: bool,
+    attributes: Attributes | None = None,
+    backend: str = "auto",
+    precision: str = "auto",
+) -> Observed:
+    """`attributes` are the ones that the data has labels for: by default, all the model's."""
+    attributes = attributes or model.attributes
+    if is_arrays(data):
+        if precision == "int8":
+            raise ValueError('"int8" is a precision of the classifier, so it needs images')
+        features, logits, labels = labelled_rows(model.measured_head(), attributes, "data", data)
+        observed = Observed(features, logits, labels, row_digests(features, logits), None, {})
+    else:
+        images = LabelledImages(data, attributes, label, file, root)
+        runner = Runner(model, images.count or 0, precision, backend)
+        found = encode_set(model, images, runner, progress=progress)
+        observed = Observed(
+            found.features[0], found.logits[0], found.labels, found.digests, images, runner.made
+        )
+    check_values(model.head, observed.features, observed.logits)
+    return observed
+
+
+def with_groups(
+    data: Any, columns: list[str], groups: GroupColumns, file: str | None, root: Location | None
+) -> tuple[Any, dict[str, list[str]]]:
+    """The data, and the text of each group column."""
+    if isinstance(groups, Mapping):
+        given = {
+            name: read_table(pd.DataFrame({name: _values(own)}), []) for name, own in groups.items()
+        }
+        return data, {name: table.column(name) for name, table in given.items()}
+    names = [groups] if isinstance(groups, str) else list(groups)
+    if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
+        files = read_labelled_files(data, list(dict.fromkeys([*columns, *names])), file, root)
+        return files, {name: files.columns[name] for name in names}
+    if names:
+        raise ValueError("only a table has columns: pass groups as a dict of each image's values")
+    return data, {}
+
+
+def _values(given: Any) -> Any:
+    return given.tolist() if isinstance(given, Tensor) else given
+
+
+def is_arrays(data: object) -> bool:
+    """Whether `data` is (features, logits, labels), and not three (image, label) pairs."""
+    return isinstance(data, tuple | list) and len(data) == 3 and hasattr(data[0], "shape")
+
+
+def labelled_rows(
+    head: Head, attributes: Attributes, name: str, data: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Float32 features and logits, and class indices, on the CPU."""
+    if not isinstance(data, tuple | list) or len(data) != 3:
+        raise TypeError(f"{name} must be (features, logits, labels)")
+    features, logits = (t.detach().float().cpu() for t in as_rows(head, data[0], data[1]))
+    labels = index_labels(data[2], attributes)
+    if len(labels) != len(features) or not len(labels):
+        raise ValueError(f"{name} has {len(features)} rows of features and {len(labels)} labels")
+    return features, logits, labels

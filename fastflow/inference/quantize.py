@@ -1,0 +1,94 @@
+"""`quantize`: calibrates a classifier's 8-bit form, and says how its answers moved."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fastflow.audit.groups import Groups
+from fastflow.common.metrics import ratio
+from fastflow.common.tensors import slices
+from fastflow.engines import onnxruntime
+from fastflow.engines.base import first_line
+from fastflow.engines.onnxruntime.int8 import quantise
+from fastflow.inference.batches import in_order
+from fastflow.inference.labelled import GroupColumns, observe, with_groups
+from fastflow.inference.sample import summariser
+from fastflow.inputs.datasets import LabelledImages, Location, label_columns
+from fastflow.inputs.images import read_batch
+from fastflow.model.int8 import Quantised
+from fastflow.model.model import Model
+
+RANGE_IMAGES = 128  # that set each activation's range; more would only add outliers to it
+RANGE_BATCH = 4  # every activation of a batch is in memory at once
+
+
+def quantize(
+    model: Model,
+    data: Any,
+    *,
+    label: str | Sequence[str] | None = None,
+    groups: GroupColumns = (),
+    file: str | None = None,
+    root: Location | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Calibrate `precision="int8"` on labelled images. The model keeps it, and saves it.
+
+    Returns a row for all images and for each group: the accuracy in float32 and in int8, the
+    change between them, and the share of labels that stayed the same.
+
+    Args:
+        data, label, groups, file, root: As for `evaluate`, with one data set of images.
+    """
+    classifier = model.require_classifier()
+    if any(not w.is_cpu or w.dtype is not torch.float32 for w in classifier.parameters()):
+        raise ValueError('int8 is made from float32 on the CPU: use model.to("cpu", torch.float32)')
+    columns = label_columns(label, model.attributes)
+    source, cells = with_groups(data, columns, groups, file, root)
+
+    def labels(precision: str) -> tuple[np.ndarray, np.ndarray]:
+        seen = observe(model, source, columns, file, root, progress=progress, precision=precision)
+        seen.check_groups(cells)
+        result = summariser(model)(seen.features, seen.logits)
+        return result.labels.reshape(seen.labels.shape).numpy(), seen.labels.numpy()
+
+    before, truth = labels("float32")
+    grouped = Groups(cells, len(truth), "")
+    images = _spread(model, LabelledImages(source, model.attributes, columns, file, root))
+    shape = tuple(images.shape[1:])
+    try:
+        graph, _ = onnxruntime.trace(model, shape, torch.get_num_threads(), few=False)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"this classifier has no int8 form: {first_line(error)}") from error
+    batches = (model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH))
+    model.quantised = Quantised(model, quantise(graph, batches), shape)
+    after, _ = labels("int8")
+
+    rows = []
+    for i, attribute in enumerate(model.attributes):
+        for grouping in dict.fromkeys([(), *grouped.groupings]):
+            for name, strata in grouped.members(grouping):
+                own = np.concatenate([grouped.strata[stratum] for stratum in strata])
+                own = own[truth[own, i] >= 0]
+                pairs = ((before, truth), (after, truth), (before, after))
+                old, new, same = (ratio((a == b)[own, i].sum(), len(own)) for a, b in pairs)
+                rows.append((attribute, name, len(own), old, new, new - old, same))
+    header = ["attribute", "group", "images", "float32", "int8", "change", "unchanged"]
+    return pd.DataFrame(rows, columns=header)
+
+
+def _spread(model: Model, data: LabelledImages) -> torch.Tensor:
+    """Images from all over the data, which may be sorted by class or group."""
+    if data.rows is None:
+        batches, count = [], 0
+        for pixels, _ in in_order(model, data):
+            batches.append(pixels)
+            if (count := count + len(pixels)) >= RANGE_IMAGES:
+                break
+        return torch.cat(batches)
+    rows = data.epoch(0, 0)[:RANGE_IMAGES].tolist()
+    parts = (data.take(rows[part])[0] for part in slices(len(rows), model.batch_size()))
+    return torch.cat([read_batch(images, model.preprocess) for images in parts])

@@ -1,0 +1,209 @@
+"""`export`: a model as one ONNX file."""
+
+import copy
+import dataclasses
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastflow import __version__
+from fastflow.backends.reference import Field, Reference
+from fastflow.common.checks import MAX_EXPORTED_EVALUATIONS, check_limit
+from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.tensors import slices
+from fastflow.engines import tracing
+from fastflow.engines.base import Unfit, first_line, probes
+from fastflow.engines.onnxruntime import sessions
+from fastflow.engines.torch import TorchEngine
+from fastflow.head.noise import shared_noise
+from fastflow.head.program import fold
+from fastflow.head.rows import as_rows
+from fastflow.head.solvers import Schedule, schedule
+from fastflow.inference.sample import draw_features
+from fastflow.inputs.images import Images, as_items, read_batch
+from fastflow.model.model import Model
+from fastflow.sampler.options import Options
+from fastflow.sampler.result import Result
+
+TOLERANCE = 1e-4
+CLOSE_DRAWS = 0.998  # a draw on the border between two classes may end at either
+PROBES = 12
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What the file holds, and how it compared with `sample` in float32."""
+
+    inputs: list[str]
+    outputs: list[str]
+    images: int
+    probs_error: float
+    close_draws: float  # the share within 1e-4
+
+
+class _Whole(nn.Module):
+    """The reference backend and the result's own logic, as one module to trace."""
+
+    def __init__(self, model: Model, planned: Schedule, noise: Tensor, like: Result) -> None:
+        super().__init__()
+        self.encoder, self.noise, self.like = tracing.Encoder(model), noise.clone(), like
+        self.backend = Reference(fold(model.head, planned), noise.device, "float32")
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        model = self.encoder.model
+        features, logits = self.encoder(model.prepare(*inputs)) if len(inputs) == 1 else inputs
+        field = Field(self.backend.program, *as_rows(model.head, features, logits))
+        draws, posterior = self.backend.solve(field, self.noise)
+        probs = model.space.to_probs(draws.mean(1)) if posterior is None else posterior.mean(1)
+        return tuple(_outputs(_like(self.like, probs, draws)).values())
+
+
+def _like(result: Result, probs: Tensor, draws: Tensor) -> Result:
+    return Result(result.attributes, result.settings, result.decision, probs, draws, None, {})
+
+
+def _outputs(result: Result) -> dict[str, Tensor]:
+    names = ["probs", "labels", "confidence", "draws"]
+    names += ["votes"] * result.settings.spread + ["accepted"] * bool(result.calibration)
+    return {name: getattr(result, name) for name in names}
+
+
+def export(
+    model: Model,
+    path: str | os.PathLike[str],
+    n: int | None = None,
+    *,
+    solver: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    head_only: bool = False,
+    images: Images | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """Write normalisation, classifier, head, solver and rejection as one ONNX file.
+
+    The file is kept only if ONNX Runtime gives float32 `sample`'s answers with it.
+
+    Args:
+        n, solver, steps, seed: As for `sample`. They are fixed in the file.
+        head_only: Take features and logits, as a model with no classifier does anyway.
+        images: Your own, to check the file on. Without preprocessing, they also give its shape.
+    """
+    path, head_only = Path(path), head_only or model.classifier is None
+    if not overwrite:
+        refuse_existing(path, str(path))
+    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    if options.solver == "dopri5":
+        raise ValueError("dopri5 picks its own steps, so it cannot be exported: use heun")
+    planned = schedule(model.method, options.solver, options.steps, max(model.space.sizes))
+    check_limit("the number of evaluations", len(planned.level), MAX_EXPORTED_EVALUATIONS)
+    plain = model
+    if any(not w.is_cpu or w.dtype is not torch.float32 for w in model.parameters()):
+        plain = copy.deepcopy(model).to("cpu", torch.float32)
+    inputs = _examples(plain, images, head_only)
+    features, logits = inputs.values() if head_only else _encode(plain, inputs["images"])
+    expected = draw_features(plain, features, logits, options, backend="torch", precision="float32")
+    expected.decision = draw_features(model, features[:0], logits[:0], options).decision
+    if model.calibration and not expected.calibration:
+        warnings.warn(f"the file has no output `accepted`, as {expected.decision}", stacklevel=2)
+
+    outputs = _outputs(expected)
+    noise = shared_noise(options.n, model.space.width, options.seed, torch.device("cpu"))
+    whole, pair = _Whole(plain, planned, noise, expected), {k: t[:2] for k, t in inputs.items()}
+    try:
+        graph = tracing.to_onnx(whole, pair, list(outputs))
+    except RuntimeError as error:
+        raise _unexportable(error) from error
+    graph = _describe(graph, model, options, expected, head_only)
+    report = _compare(graph, inputs, outputs, expected)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as draft:
+        draft.write_bytes(graph)
+    return report
+
+
+def _unexportable(error: Exception) -> ValueError:
+    cause = first_line(error)
+    return ValueError(f"the classifier cannot be exported: {cause}. The head alone can (head_only)")
+
+
+def _encode(model: Model, pixels: Tensor) -> list[Tensor]:
+    try:
+        parts = [tracing.reference(model, part) for part in pixels.split(model.batch_size())]
+    except Unfit as error:
+        raise _unexportable(error) from error
+    return list(map(torch.cat, zip(*parts, strict=True)))
+
+
+def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str, Tensor]:
+    """Inputs of the file: made-up ones, and then the user's."""
+    preprocess = model.preprocess
+    own = None if images is None else read_batch(as_items(images), preprocess).cpu()
+    if head_only:
+        generator, head = torch.Generator().manual_seed(0), model.measured_head()
+        widths = (head.feature_width, model.space.width)
+        rows = [torch.randn(PROBES, width, generator=generator, device="cpu") for width in widths]
+        if own is not None:
+            encoded = as_rows(head, *TorchEngine(model)(own))
+            rows = list(map(torch.cat, zip(rows, encoded, strict=True)))
+        return dict(zip(("features", "logits"), rows, strict=True))
+    if preprocess is None:
+        if own is None:
+            raise ValueError("this model has no preprocessing: pass images=, for their shape")
+        return {"images": torch.cat([probes(model, own.shape[1:], PROBES), own.float()])}
+    if own is not None and own.is_floating_point():
+        raise ValueError("the file takes uint8 pixels: give images= as files or as uint8")
+    made = probes(model, (preprocess.channels, *preprocess.size), PROBES)
+    return {"images": made if own is None else torch.cat([made, own])}
+
+
+def _describe(graph: bytes, model: Model, options: Options, like: Result, head_only: bool) -> bytes:
+    import onnx
+
+    proto = onnx.load_from_string(graph)
+    proto.producer_name, proto.producer_version = "fastflow", __version__
+    facts: dict[str, Any] = {"classes": model.classes, "attributes": list(model.attributes)}
+    facts |= {"method": model.method.name, "anchored": model.method.anchored, **options._asdict()}
+    if model.preprocess and not head_only:
+        facts["preprocess"] = dataclasses.asdict(model.preprocess)
+    if like.calibration:
+        facts |= {"score": like.calibration.score, "thresholds": like.calibration.thresholds}
+    onnx.helper.set_model_props(proto, {k: json.dumps(v) for k, v in facts.items()})
+    for output, tensor in zip(proto.graph.output, _outputs(like).values(), strict=True):
+        for axis, size in zip(output.type.tensor_type.shape.dim[1:], tensor.shape[1:], strict=True):
+            axis.dim_value = size
+    return sessions.without_paths(proto).SerializeToString()
+
+
+def _compare(
+    graph: bytes, inputs: dict[str, Tensor], outputs: dict[str, Tensor], expected: Result
+) -> Exported:
+    session, count = sessions.open_session(graph, torch.get_num_threads()), len(expected)
+    parts = [slice(0, 1), *(slice(p.start + 1, p.stop + 1) for p in slices(count - 1, 5))]
+    try:
+        found = [session.run(None, {k: t[p].numpy() for k, t in inputs.items()}) for p in parts]
+        joined = (torch.cat(list(map(torch.as_tensor, own))) for own in zip(*found, strict=True))
+        ours = dict(zip(outputs, joined, strict=True))
+        gaps = {name: (ours[name] - outputs[name]).abs() for name in ("probs", "draws")}
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise _unexportable(error) from error
+    # A plain head that is not trained leaves draws in the hundreds, where float32 is coarser.
+    sizes = outputs["draws"].abs().amax(dim=2).clamp(min=1)
+    worst = gaps["probs"].max().item()
+    close = (gaps["draws"].amax(dim=2) <= TOLERANCE * sizes).float().mean()
+    if not (worst <= TOLERANCE and close >= min(CLOSE_DRAWS, 1 - 1.5 / sizes.numel())):
+        raise ValueError(
+            f"the export was not kept: under ONNX Runtime its probs are {worst:.1e} from "
+            f"sample's, and {close:.2%} of its draws are within {TOLERANCE}"
+        )
+    # Labels and decisions are held to the file's own numbers, as a tie may fall either way.
+    for name, tensor in _outputs(_like(expected, ours["probs"], ours["draws"])).items():
+        if not torch.allclose(tensor.float(), ours[name].float(), atol=TOLERANCE):
+            raise ValueError(f"the export was not kept: its output {name!r} differs from sample's")
+    return Exported(list(inputs), list(outputs), count, worst, close.item())

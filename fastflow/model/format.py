@@ -1,0 +1,176 @@
+"""A model on disk: config.json, one safetensors file and a card. docs/formats.md describes them."""
+
+import copy
+import hashlib
+import json
+import math
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from fastflow.classifier import recipes
+from fastflow.classifier.encoders import without_probe
+from fastflow.classifier.features import unwrap
+from fastflow.common.checks import (
+    MAX_CONFIG_BYTES,
+    MAX_WEIGHTS_BYTES,
+    check_limit,
+)
+from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.thresholds import Calibration
+from fastflow.common.weights import cpu_copy, plain_name
+from fastflow.inputs.preprocess import Preprocess
+from fastflow.model import hub
+from fastflow.model.card import CARD, card, is_replaceable
+from fastflow.sampler.scores import check_score
+
+FORMAT = "fastflow-model"
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+FIELDS: dict[str, Any] = {
+    "attributes": list,
+    "method": str,
+    "anchored": bool,
+    "conditioning": str,
+    "feature_layer": str | None,
+    "feature_width": int,
+    "preprocess": dict | None,
+    "classifier": dict | None,
+    "calibration": dict | None,
+    "weights": str,
+}
+MISFIT = "the weights do not fit this model"
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file, and a model is a folder")
+    if not overwrite:
+        refuse_existing(folder / CONFIG, f"a model in {folder}")
+
+
+def write(
+    folder: Path, fields: dict[str, Any], tensors: dict[str, Tensor], overwrite: bool
+) -> None:
+    data = safetensors.torch.save({plain_name(name): cpu_copy(t) for name, t in tensors.items()})
+    # The weights go under a name of their own. Replacing the config, which names them, is then
+    # the one step that switches from the old model to the new.
+    weights = _weights_name(hashlib.sha256(data).hexdigest())
+    config = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **fields,
+        "weights": weights,
+    }
+    text = (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()
+    check_limit("the size of the model's config in bytes", len(text), MAX_CONFIG_BYTES)
+    check_limit("the size of the model's weights in bytes", len(data), MAX_WEIGHTS_BYTES)
+    earlier = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
+    # Saving the same model again loses nothing, and every process under torchrun does so.
+    check_destination(folder, overwrite or earlier in (text, b""))
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {weights: data, CONFIG: text}
+    if is_replaceable(folder / CARD):
+        files[CARD] = card(config)
+    # All are written before any takes its name, in that order, so a full disk changes nothing.
+    with ExitStack() as drafts:
+        for name in reversed(files):
+            drafts.enter_context(atomic(folder / name)).write_bytes(files[name])
+    for name in set(WEIGHTS.findall(earlier.decode("latin-1"))) - {weights}:
+        (folder / name).unlink(missing_ok=True)
+
+
+def read(
+    location: str | os.PathLike[str], revision: str | None
+) -> tuple[Path, dict[str, Any], dict[str, Tensor]]:
+    """The config's path, its checked fields, and the tensors."""
+    source = hub.locate(location, revision)
+    path = source.file(CONFIG, MAX_CONFIG_BYTES)
+    config = _read_config(path)
+    return path, config, _read_weights(source.file(config["weights"], MAX_WEIGHTS_BYTES))
+
+
+def describe_classifier(classifier: nn.Module, preprocess: Preprocess | None) -> recipes.Recipe:
+    network = without_probe(classifier)
+    shape = (preprocess.channels, *preprocess.size) if preprocess else (3, 224, 224)
+    custom = {"library": "custom", "name": type(network).__qualname__}
+    recipe = recipes.find_recipe(network, shape) or custom
+    return recipe if network is classifier else recipe | {"probe": True}
+
+
+def restore_classifier(
+    recipe: recipes.Recipe | None, weights: dict[str, Tensor], given: nn.Module | None
+) -> nn.Module | None:
+    """The classifier that the saved weights go into, with none larger than the file's."""
+    if recipe is None:
+        if given is not None:
+            raise ValueError("it is a head alone, so it takes no classifier")
+        return None
+    if given is not None:
+        return copy.deepcopy(without_probe(unwrap(given)))
+    if recipe["library"] == "custom":
+        raise ValueError(
+            f"it has a custom classifier ({recipe['name']}), whose code is not saved: "
+            "pass one to fastflow.load(folder, classifier=...)"
+        )
+    prefix = "classifier.encoder." if recipe.get("probe") else "classifier."
+    for name, shape in recipes.outline(recipe).items():
+        if prefix + name not in weights or weights[prefix + name].shape != shape:
+            raise ValueError(f"{MISFIT}: {recipe['name']} needs {name} of shape {list(shape)}")
+    return recipes.build(recipe)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if not isinstance(config, dict) or config.get("format") != FORMAT:
+        raise ValueError(f"{path} is not the config of a fastflow model")
+    if config.get("format_version") != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {config.get('format_version')}, and this fastflow reads "
+            f"version {FORMAT_VERSION}: upgrade fastflow"
+        )
+    for name, kind in FIELDS.items():
+        if name not in config or not isinstance(config[name], kind):
+            raise ValueError(f"{path} is damaged: its field {name!r} is missing or wrong")
+    if not WEIGHTS.fullmatch(config["weights"]):
+        raise ValueError(f"{path} is damaged: it names the weights {config['weights']!r:.80}")
+    if config["calibration"] is not None and not _is_calibration(config):
+        raise ValueError(f"{path} is damaged: its calibration does not fit the model")
+    return config
+
+
+def _is_calibration(config: dict[str, Any]) -> bool:
+    try:
+        found = Calibration(**config["calibration"])
+        check_score(found.score)
+        return (
+            len(found.thresholds) == len(config["attributes"])
+            and all(limit is None or not math.isnan(limit) for limit in found.thresholds)
+            and set(found.options) == {"n", "solver", "steps", "seed"}
+        )
+    except (TypeError, ValueError):
+        return False
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    """Mapped, and so not in memory yet."""
+    with path.open("rb") as file:
+        if _weights_name(hashlib.file_digest(file, "sha256").hexdigest()) != path.name:
+            raise ValueError(f"{path} is truncated or changed: its checksum does not match")
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a safetensors file: {error}") from error
+
+
+def _weights_name(digest: str) -> str:
+    return f"weights-{digest[:16]}.safetensors"

@@ -1,0 +1,1 @@
+"""From features and logits to draws and a result."""

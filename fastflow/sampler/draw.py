@@ -1,0 +1,107 @@
+"""Cuts a job into calls of a backend that are bounded in memory and time, and joins the answers."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fastflow.common.checks import MAX_KEPT_VALUES
+from fastflow.common.tensors import slices
+from fastflow.head.network import Head
+from fastflow.head.noise import Source
+from fastflow.head.rows import check_values
+from fastflow.sampler.plans import Plan
+from fastflow.sampler.scores import count_votes, score
+
+CALL_IMAGES = 4096
+CALL_VALUES = 2**21  # of draws: 8 MB, of which a call makes a few copies
+CPU_CALL_EVALUATIONS = 2**16  # a fraction of a second, so that Ctrl-C is heard
+LEAST_DRAWS = 256  # at once, however long the solver, or threads would stand idle
+
+
+def draw(
+    head: Head,
+    planned: Plan,
+    batches: Iterable[tuple[Tensor, ...]],
+    count: int,
+    n: int,
+    noise: Source,
+    keep_draws: bool,
+    wanted: str | None,
+) -> dict[str, Tensor]:
+    """The probs, with the draws or else with their votes and the score that is `wanted`.
+
+    A batch is features and logits, and then the draws and their mean if they are made already.
+    """
+    space, settings = head.space, planned.settings
+    at_once = max(1, CALL_VALUES // space.width)
+    if planned.on_cpu:
+        at_once = min(at_once, max(LEAST_DRAWS, CPU_CALL_EVALUATIONS // settings.nfe))
+    limit = min(CALL_IMAGES, max(1, at_once // n))
+    spans = [slice(0, n)] if n <= at_once else list(slices(n, at_once))
+    # A score needs all of an image's draws together.
+    keep_draws = keep_draws or bool(wanted and len(spans) > 1)
+    if keep_draws and count * n * space.width > MAX_KEPT_VALUES:
+        raise ValueError(
+            f"{count:,} images × {n:,} draws × {space.width:,} classes is more than the limit of "
+            f"{MAX_KEPT_VALUES:,} numbers in one result: pass keep_draws=False, or fewer at a time"
+        )
+    found: dict[str, Tensor] = {}
+
+    def add(name: str, part: Tensor, rows: slice, span: slice) -> None:
+        """Draws go to their place, and a summary adds its share of the mean over draws."""
+        if rows.stop - rows.start == count and len(spans) == 1:
+            found[name] = part
+            return
+        if name not in found:
+            shape = (n, space.width) if name == "draws" else part.shape[1:]
+            found[name] = part.new_zeros(count, *shape)
+        if name == "draws":
+            found[name][rows, span] = part
+        else:
+            found[name][rows] += part * ((span.stop - span.start) / n)
+
+    done = 0
+    for batch in batches:
+        size = batch[0].shape[0]
+        for part in slices(size, limit):
+            rows = slice(done + part.start, done + part.stop)
+            features, logits, *ready = batch if size <= limit else (t[part] for t in batch)
+            features, logits = _place(features, planned), _place(logits, planned)
+            for span in spans:
+                if ready:
+                    (drawn, mean), failed = ready, False
+                else:
+                    start = _place(noise(rows, span), planned)
+                    drawn, mean, failed = planned.backend.run(features, logits, start)
+                if failed:
+                    check_values(head, features, logits, rows.start)
+                    image = rows.start + int(mean.sum(dim=1).isfinite().int().argmin())
+                    raise OverflowError(
+                        f"image {image}: the head overflowed in {settings.precision}"
+                    )
+                add("mean", mean, rows, span)
+                if keep_draws:
+                    add("draws", drawn, rows, span)
+                elif settings.spread:
+                    add("votes", count_votes(space, drawn), rows, span)
+                    if wanted:
+                        add("score", score(wanted, space, _probs(head, mean), drawn), rows, span)
+        done += size
+    if not count:
+        none = torch.empty(0, n, space.width, dtype=planned.dtype, device=planned.device)
+        found = {"mean": none[:, 0], "draws": none}
+    found["probs"] = _probs(head, found.pop("mean"))
+    return found
+
+
+def _probs(head: Head, mean: Tensor) -> Tensor:
+    return mean if head.method.anchored else head.space.to_probs(mean)
+
+
+def _place(tensor: Tensor, planned: Plan) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype is not planned.dtype or tensor.device != planned.device:
+        tensor = tensor.to(planned.device, planned.dtype)
+    return tensor.contiguous()

@@ -1,0 +1,216 @@
+"""What sampling returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fastflow.common.labels import listed
+from fastflow.common.thresholds import Calibration
+from fastflow.head.space import Space
+from fastflow.sampler import scores
+
+if TYPE_CHECKING:
+    import pandas
+
+Decision = Calibration | str  # the thresholds that hold for a result, or why none do
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a result was made."""
+
+    backend: str
+    precision: str
+    solver: str
+    nfe: int  # evaluations of the head for each draw
+    spread: bool  # whether the draws are samples of the label, and not its mean
+    engine: str | None = None  # what ran the classifier, if it ran
+
+
+class Result:
+    """Probabilities, labels and draws for a batch of images. Tensors are on the model's device.
+
+    With several attributes, their columns stand side by side and `result["age"]` selects one.
+    """
+
+    def __init__(
+        self,
+        attributes: Mapping[str, Sequence[str]],
+        settings: Provenance,
+        decision: Decision,
+        probs: Tensor,
+        draws: Tensor | None,
+        votes: Tensor | None,
+        known_scores: dict[str, Tensor],
+    ) -> None:
+        self.attributes = attributes
+        self.settings = settings
+        self.probs = probs
+        self._draws = draws
+        self._votes = votes
+        self.decision = decision
+        self._scores = known_scores
+
+    @property
+    def backend(self) -> str:
+        return self.settings.backend
+
+    @property
+    def engine(self) -> str | None:
+        return self.settings.engine
+
+    @property
+    def precision(self) -> str:
+        return self.settings.precision
+
+    @property
+    def solver(self) -> str:
+        return self.settings.solver
+
+    @property
+    def nfe(self) -> int:
+        return self.settings.nfe
+
+    @property
+    def labels(self) -> Tensor:
+        """The index of the most probable class, or −1 where `probs` is NaN."""
+
+        def best(probs: Tensor) -> Tensor:
+            top, index = probs.max(dim=1, keepdim=True)
+            return index.masked_fill(top.isnan(), -1)
+
+        return self._space.map(best, self.probs).squeeze(1)
+
+    @property
+    def label_names(self) -> list[str | None] | dict[str, list[str | None]]:
+        names = {attribute: self[attribute]._names() for attribute in self.attributes}
+        return names if len(names) > 1 else next(iter(names.values()))
+
+    @property
+    def confidence(self) -> Tensor:
+        """The probability of the most probable class."""
+        return self.score("confidence")
+
+    @property
+    def draws(self) -> Tensor:
+        """[images, n, state]: where each draw ended."""
+        if self._draws is None:
+            raise ValueError("this result has no draws: sample with keep_draws=True")
+        return self._draws
+
+    @property
+    def votes(self) -> Tensor:
+        """[images, classes]: the share of draws nearest each class."""
+        self._need_spread("votes")
+        if self._votes is None:
+            self._votes = scores.count_votes(self._space, self.draws)
+        return self._votes
+
+    def interval(self, level: float = 0.95) -> Tensor:
+        """[images, classes, 2]: the bounds of the central `level` of draws, as probabilities."""
+        self._need_spread("an interval")
+        if not 0 < level < 1:
+            raise ValueError(f"the level must lie between 0 and 1, not {level!r}")
+        return scores.quantiles(self._space, self.draws, level)
+
+    def score(self, name: str = "confidence") -> Tensor:
+        """How sure each label is, where higher is surer.
+
+        "confidence", "entropy" (negated), or from Heun's draws "votes", "interval" (the 95%
+        interval's width, negated) and "ttest" (the paired t of the two likeliest classes).
+        """
+        scores.check_score(name)
+        if name in scores.FROM_DRAWS:
+            self._need_spread(f"the score {name!r}")
+        if name not in self._scores:
+            draws = self.draws if name in scores.FROM_DRAWS else None
+            self._scores[name] = scores.score(name, self._space, self.probs, draws)
+        return self._scores[name].squeeze(1)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The model's thresholds, if they hold for this result."""
+        return self.decision if isinstance(self.decision, Calibration) else None
+
+    @property
+    def accepted(self) -> Tensor:
+        """Whether each label passes the model's threshold. One that is NaN never does."""
+        if isinstance(self.decision, str):
+            raise ValueError(self.decision)
+        score = self.score(self.decision.score).reshape(-1, len(self.attributes))
+        passed = [
+            ~own.isnan() if limit is None else own > _rounded_down(limit, own.dtype)
+            for own, limit in zip(score.T, self.decision.thresholds, strict=True)
+        ]
+        return torch.stack(passed, dim=1).squeeze(1)
+
+    def columns(self) -> dict[str, list[object]]:
+        """label, confidence, p_<class> and accepted. Several attributes prefix their names."""
+        table: dict[str, list[object]] = {}
+        for attribute, classes in self.attributes.items():
+            one = self[attribute]
+            prefix = f"{attribute}_" if len(self.attributes) > 1 else ""
+            table[f"{prefix}label"] = list(one._names())
+            table[f"{prefix}confidence"] = one.confidence.tolist()
+            for name, probs in zip(classes, one.probs.T.tolist(), strict=True):
+                table[f"{prefix}p_{name}"] = probs
+            if self.calibration:
+                table[f"{prefix}accepted"] = one.accepted.tolist()
+        return table
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.columns())
+
+    def __getitem__(self, attribute: str) -> "Result":
+        if attribute not in self.attributes:
+            raise KeyError(f"no attribute {attribute!r}: there is {listed(list(self.attributes))}")
+        index = list(self.attributes).index(attribute)
+        draws, votes = (
+            None if tensor is None else tensor.split(self._space.sizes, dim=-1)[index]
+            for tensor in (self._draws, self._votes)
+        )
+        probs = self.probs.split(self._space.sizes, dim=-1)[index]
+        known = {name: score[:, index, None] for name, score in self._scores.items()}
+        decision = self.decision
+        if isinstance(decision, Calibration):
+            names = ("thresholds", "images", "coverage")
+            decision = replace(
+                decision, **{k: getattr(decision, k)[index : index + 1] for k in names}
+            )
+        one = {attribute: self.attributes[attribute]}
+        return Result(one, self.settings, decision, probs, draws, votes, known)
+
+    def __len__(self) -> int:
+        return len(self.probs)
+
+    def __repr__(self) -> str:
+        return (
+            f"Result({len(self)} images, solver={self.solver!r}, backend={self.backend!r}, "
+            f"precision={self.precision!r})"
+        )
+
+    @property
+    def _space(self) -> Space:
+        return Space(tuple(map(len, self.attributes.values())))
+
+    def _names(self) -> list[str | None]:
+        (classes,) = self.attributes.values()
+        return [classes[index] if index >= 0 else None for index in self.labels.tolist()]
+
+    def _need_spread(self, what: str) -> None:
+        if not self.settings.spread:
+            raise ValueError(
+                f"one step takes every draw of an anchored head to the mean label, so {what} would "
+                'show no doubt at all: sample with solver="heun"'
+            )
+
+
+def _rounded_down(limit: float, dtype: torch.dtype) -> Tensor:
+    """Rounded to the nearest, a threshold could land on the score just above it."""
+    near = torch.tensor(limit, dtype=dtype, device="cpu")
+    return near if near.item() <= limit else near.nextafter(near.new_tensor(-torch.inf))

@@ -1,0 +1,44 @@
+"""A look at every image before training starts."""
+
+import hashlib
+import warnings
+
+import torch
+from torch import Tensor
+
+from fastflow.inference.batches import in_order
+from fastflow.inference.digests import MAX_SHARED, image_digests
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.model.model import Model
+from fastflow.training.settings import Settings
+
+
+def survey(model: Model, data: LabelledImages, settings: Settings) -> tuple[Tensor, Tensor]:
+    """A digest of each image, and the labels. A bad image stops a run here, before it starts."""
+    read = in_order(model, data, settings.workers, settings.seed)
+    batches = [(image_digests(model, pixels), labels) for pixels, labels in read]
+    if not batches:
+        raise ValueError("train and val must both hold images")
+    seen, labels = map(torch.cat, zip(*batches, strict=True))
+    return seen, labels
+
+
+def survey_both(
+    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
+) -> str:
+    """Admit both sets, and return a digest of all their images and labels."""
+    surveys = [survey(model, data, settings) for data in (train, val)]
+    admit(model, surveys[0][0], surveys[1][0])
+    parts = [tensor.numpy().tobytes() for pair in surveys for tensor in pair]
+    return hashlib.sha1(b"/".join(parts)).hexdigest()
+
+
+def admit(model: Model, train: Tensor, val: Tensor) -> None:
+    """Check that val is held out, and have the model remember both."""
+    shared = int(torch.isin(val.unique(), train).sum())
+    message = f"{shared} of the {len(val)} images in val are also in train"
+    if shared > MAX_SHARED * len(val):
+        raise ValueError(f"{message}: val needs images that nothing was trained on")
+    if shared:
+        warnings.warn(message, stacklevel=2)
+    model.remember(train, val)

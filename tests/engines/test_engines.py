@@ -1,0 +1,223 @@
+import copy
+import gc
+import multiprocessing
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+
+import fastflow
+from fastflow.engines import costs, onnxruntime, tracing
+from fastflow.engines.base import Unfit
+from tests.heads import randomise
+from tests.models import PREPROCESS, TinyNet, tiny_model
+
+
+def pixels(count, side=16):
+    return torch.randint(256, (count, 3, side, side), dtype=torch.uint8)
+
+
+def eager(model, images):
+    return fastflow.sample(model, images, backend="torch").probs
+
+
+def wrap(classifier, preprocess=PREPROCESS):
+    return randomise(fastflow.Model(classifier, ["a", "b"], preprocess=preprocess))
+
+
+@pytest.fixture
+def eager_to_prepare(monkeypatch):
+    monkeypatch.setattr(costs, "LEAST_IMAGES", 0)
+    monkeypatch.setattr(costs.Work, "pays", lambda *_: True)
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet10t", "test_efficientnet", "test_convnext", "test_vit", "mobilenetv3_small_050"]
+)
+def test_families_give_eagers_answer_for_any_batch(name, two_threads):
+    options = {"img_size": 64} if "vit" in name else {}
+    classifier = timm.create_model(name, num_classes=2, **options)
+    model = wrap(classifier, fastflow.Preprocess(64, [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]))
+    before = copy.deepcopy(classifier.state_dict())
+    assert fastflow.optimize(model) == "onnxruntime"
+    for count in (1, 3, 7):
+        images = pixels(count, 64)
+        for given in (images, model.preprocess.normalise(images)):
+            result = fastflow.sample(model, given, precision="float32")
+            assert result.engine == "onnxruntime"
+            torch.testing.assert_close(result.probs, eager(model, images), atol=1e-4, rtol=0)
+    torch.testing.assert_close(classifier.state_dict(), before, atol=0, rtol=0)
+    assert all(module.training for module in classifier.modules())
+
+
+def test_a_short_job_prepares_nothing_and_a_long_one_does(monkeypatch):
+    model = wrap(timm.create_model("resnet18", num_classes=2), None)
+    with monkeypatch.context() as patch:
+        patch.setattr(costs, "Work", None)
+        assert fastflow.sample(model, pixels(2, 224)).engine == "torch"
+    work = costs.Work(model, (3, 224, 224))
+    assert work.multiply_adds == pytest.approx(1.81e9, rel=0.01)
+    assert not work.pays(32, 4)
+    assert work.pays(10_000, 1250)
+
+
+def test_repeated_calls_add_up_and_the_engine_is_kept(monkeypatch):
+    model, traces, trace = tiny_model(), [], onnxruntime.trace
+    monkeypatch.setattr(costs.Work, "pays", lambda _, images, batches: images > 50)
+    monkeypatch.setattr(onnxruntime, "trace", lambda *args: traces.append(1) or trace(*args))
+    engines = [fastflow.sample(model, pixels(1)).engine for _ in range(60)]
+    assert engines == ["torch"] * 50 + ["onnxruntime"] * 10
+    assert len(traces) == 1
+
+
+class Branching(TinyNet):
+    def forward(self, x):
+        # No probe is this bright, so only the watch on reads can find the branch.
+        return super().forward(-x if x.min() > 1 else x)
+
+
+class OneBatchSize(TinyNet):
+    def forward(self, x):
+        return super().forward(torch.stack([x[i] for i in range(len(x))]))
+
+
+class Random(TinyNet):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+class NoSuchOperator(TinyNet):
+    def forward(self, x):
+        return super().forward(torch.special.bessel_j0(x))
+
+
+@pytest.mark.parametrize("kind", [Branching, OneBatchSize, Random, NoSuchOperator])
+def test_what_a_trace_would_get_wrong_stays_eager(kind, eager_to_prepare, capfd):
+    model, white = wrap(kind()), torch.full((5, 3, 16, 16), 255, dtype=torch.uint8)
+    result = fastflow.sample(model, white, precision="float32")
+    assert result.engine == "torch"
+    if kind is not Random:
+        torch.testing.assert_close(result.probs, eager(model, white))
+    with pytest.raises(Unfit, match=r"runs in eager torch: ."):
+        fastflow.optimize(model)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_engine_that_fails_later_gives_way(monkeypatch):
+    model, images = tiny_model(), pixels(5)
+    fastflow.optimize(model)
+    monkeypatch.setattr(onnxruntime.OnnxRuntimeEngine, "_run", None)
+    result = fastflow.sample(model, images, precision="float32")
+    assert result.engine == "torch"
+    torch.testing.assert_close(result.probs, eager(model, images))
+
+
+CHANGES = {
+    "a weight": lambda net: net.fc.weight.data.mul_(-3),
+    "one class": lambda net: net.fc.weight.data[1].add_(3),
+    "one bias": lambda net: net.fc.bias.data[1:].add_(3),
+    "pruned filters": lambda net: net.body[0].weight.data[7:].zero_(),
+    "a buffer": lambda net: net.body[1].running_mean.add_(1),
+    "a layer": lambda net: net.body.__setitem__(2, nn.Tanh()),
+    "the last layer": lambda net: setattr(net, "fc", nn.Linear(12, 2)),
+    "an attribute": lambda net: setattr(net.body[1], "eps", 10.0),
+    "a method": lambda net: setattr(net.body[2], "forward", torch.tanh),
+    "a hook": lambda net: net.body.register_forward_hook(lambda *args: 3 * args[2]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_classifier_is_never_stale(change):
+    model, images = tiny_model().to(memory_format=torch.channels_last), pixels(5)
+    fastflow.optimize(model)
+    before = fastflow.sample(model, images).probs
+    CHANGES[change](model.classifier)
+    after = fastflow.sample(model, images, precision="float32").probs
+    torch.testing.assert_close(after, eager(model, images))
+    assert (after - before).abs().max() > 1e-3
+
+
+def test_a_tensor_that_is_a_plain_attribute_is_watched():
+    class Scaled(TinyNet):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    net, images = Scaled(), pixels(5)
+    net.scale = torch.ones(())
+    fastflow.optimize(model := wrap(net))
+    net.scale.fill_(9)
+    torch.testing.assert_close(
+        fastflow.sample(model, images, precision="float32").probs, eager(model, images)
+    )
+
+
+def test_a_model_and_its_engines_are_freed():
+    net = TinyNet()
+    net.run = net.forward
+    fastflow.optimize(model := wrap(net))
+    weights = weakref.ref(net.fc.weight.untyped_storage())
+    model.double()
+    assert weights() is None
+    fastflow.optimize(model.float())
+    alive = weakref.ref(net)
+    del model, net
+    gc.collect()
+    assert alive() is None
+
+
+def test_torchs_own_attention_is_traced():
+    net = torchvision.models.VisionTransformer(16, 8, 1, 2, 8, 16, num_classes=2)
+    nn.init.normal_(net.heads.head.weight)
+    model, images = wrap(net), pixels(3)
+    assert fastflow.optimize(model) == "onnxruntime"
+    torch.testing.assert_close(
+        fastflow.sample(model, images).probs, eager(model, images), atol=2e-4, rtol=0
+    )
+    with pytest.raises(ValueError, match="unknown precision"):
+        fastflow.optimize(model, precision="fp16")
+
+
+def test_the_engine_is_the_same_inside_autocast_and_inference_mode(eager_to_prepare):
+    model, images = tiny_model(), pixels(5)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        results = [fastflow.sample(model, images, backend=b) for b in ("auto", "torch")]
+    assert [result.engine for result in results] == ["onnxruntime", "torch"]
+    for result in results:
+        torch.testing.assert_close(result.probs, eager(model, images), atol=2e-4, rtol=0)
+
+
+def test_a_thread_does_not_wait_for_another_to_prepare(eager_to_prepare):
+    model, images = tiny_model(), pixels(5)
+    with tracing.LOCK, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(fastflow.sample, model, images).result(30).engine == "torch"
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(lambda _: fastflow.sample(model, images), range(40)):
+            torch.testing.assert_close(result.probs, eager(model, images), atol=2e-4, rtol=0)
+    assert result.engine == "onnxruntime"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_samples_and_lets_go_of_the_model(two_threads):
+    models, images = [tiny_model()], pixels(5)
+    fastflow.optimize(models[0])
+    expected = eager(models[0], images)
+
+    def child():
+        for count in (1, 5):
+            found = fastflow.sample(models[0], images[:count]).probs
+            torch.testing.assert_close(found, expected[:count], atol=2e-4, rtol=0)
+        models.clear()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0

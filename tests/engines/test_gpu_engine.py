@@ -1,0 +1,208 @@
+"""The GPU's engine. Without a GPU, cuDNN's two calls and the CUDA graph have stand-ins."""
+
+import operator
+import sys
+
+import pytest
+import timm
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fastflow
+from fastflow.common import cuda_graphs
+from fastflow.engines import cudnn, runner
+from fastflow.engines.cudnn import fusion
+from fastflow.engines.cudnn.stem import Entrance, Stem
+from fastflow.engines.torch import TorchEngine, holds_in_half
+from tests.heads import randomise
+from tests.models import PREPROCESS, TinyNet
+from tests.triton_builds import shared_memory, without_the_interpreter
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+aten = torch.ops.aten
+
+
+class Recorder:
+    def __init__(self, device):
+        pass
+
+    def record(self, run):
+        outputs = run()
+        return lambda: torch._foreach_copy_(outputs, run()), outputs
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    if DEVICE.type == "cuda":
+        yield
+        return
+
+    def add_relu(x, weight, z, alpha, *rest):
+        return relu(functional.conv2d(x, weight, *rest) + alpha * z)
+
+    def relu(x):
+        return x.fmax(x.new_zeros(()))  # as in cuDNN, a NaN does not survive
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("cudnn_convolution_relu", lambda *a: relu(functional.conv2d(*a)), "CPU")
+    library.impl("cudnn_convolution_add_relu", add_relu, "CPU")
+    monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
+    monkeypatch.setattr(runner, "GPU", "cpu")
+    yield
+    library._destroy()
+
+
+def wrap(classifier, preprocess=PREPROCESS):
+    with torch.no_grad():
+        for norm in (m for m in classifier.modules() if isinstance(m, nn.BatchNorm2d)):
+            norm.running_mean.normal_(0, 0.1)
+            for tensor in (norm.running_var, *norm.parameters()):
+                tensor.uniform_(0.7, 1.3)
+    return randomise(fastflow.Model(classifier, ["a", "b"], preprocess=preprocess)).to(DEVICE)
+
+
+def pixels(count, side=16):
+    return torch.randint(256, (count, 3, side, side), dtype=torch.uint8, device=DEVICE)
+
+
+def close(result, model, images, seed=0):
+    exact = fastflow.sample(model, images, backend="torch", solver=result.solver, seed=seed)
+    torch.testing.assert_close(result.probs, exact.probs, atol=5e-3, rtol=0)
+    assert (result.draws - exact.draws).abs().median() < 5e-3
+
+
+class Residual(nn.Module):
+    """With a skip that is changed in place, an add that broadcasts, and a `view`."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 8, 7, 2, 3, bias=False),
+            nn.BatchNorm2d(8),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(3, 2, 1),
+        )
+        self.block = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8, affine=False))
+        self.shared, self.last = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
+        self.fc = nn.Linear(8 * 4 * 4, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = self.block(x)
+        x = x.mul_(0.5).add_(y).relu_()
+        y = self.shared(x)
+        x = (self.last(y.relu()) + y.mean(dim=(2, 3), keepdim=True)).relu()
+        return self.fc(x.view(x.shape[0], -1))
+
+
+def test_patterns_fuse_and_the_rest_runs_through_torch():
+    model, images = wrap(Residual()), pixels(3)
+    module = fusion.fuse(model, model.prepare(images[:2]), torch.float16, stem=True)
+    targets = [node.target for node in module.graph.nodes]
+    assert isinstance(module.entrance, Stem)
+    assert targets.count(aten.cudnn_convolution_add_relu.default) == 1
+    assert targets.count(aten.conv2d.default) == 2
+    assert not {aten.max_pool2d.default, operator.getitem} & set(targets)
+    torch.testing.assert_close(module(images), TorchEngine(model)(images), atol=0.01, rtol=0)
+    assert all(weight.dtype is torch.float32 for weight in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_families_give_the_right_answer(name):
+    options = {"img_size": 32} if "vit" in name else {}
+    classifier = timm.create_model(name, num_classes=2, **options)
+    model = wrap(classifier, fastflow.Preprocess(32, PREPROCESS.mean, PREPROCESS.std))
+    assert fastflow.optimize(model) == "cudnn"
+    images = pixels(5, 32)
+    result = fastflow.sample(model, images)
+    assert (result.engine, result.precision) == ("cudnn", "half")
+    close(result, model, images)
+
+
+def test_the_head_runs_in_the_graph_and_sizes_are_padded():
+    model = wrap(TinyNet())
+    fastflow.optimize(model)
+    engine = runner.Runner(model, 1).prepare((3, 16, 16))
+    engine.graphs.clear()
+    batches = [pixels(count) for count in (17, 18, 17)]
+    results = [
+        fastflow.sample(model, images, solver="heun", seed=i) for i, images in enumerate(batches)
+    ]
+    assert [key[0] for key in engine.graphs] == [18]
+    assert len(next(iter(engine.graphs.values()))[2]) == 5  # with draws and their mean
+    for seed, (result, images) in enumerate(zip(results, batches, strict=True)):
+        close(result, model, images, seed)
+    assert len({cudnn.padded_size(count) for count in range(1, 257)}) == 48
+    assert all(count <= cudnn.padded_size(count) <= 1.125 * count for count in range(1, 1025))
+
+    model.classifier.fc.weight.data.mul_(-3)
+    close(fastflow.sample(model, batches[0]), model, batches[0])
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_an_image_that_overflows_runs_again_in_float32(prepared):
+    model = wrap(TinyNet(), fastflow.Preprocess(16, [0.5] * 3, [0.25] * 3))
+    model.classifier.fc.weight.data.mul_(0.01)
+    if prepared:
+        fastflow.optimize(model)
+    images = 1e5 * torch.randn(2, 3, 16, 16, device=DEVICE)
+    exact = TorchEngine(model)(images)
+    assert not TorchEngine(model, half=True)(images)[0].isfinite().all()
+    torch.testing.assert_close(runner.Runner(model, 2)(images), exact)
+
+
+def test_a_classifier_that_always_overflows_runs_in_float32():
+    model, images = wrap(TinyNet()), pixels(3)
+    model.classifier.body[0].weight.data.mul_(1e6)
+    model.classifier.fc.weight.data.mul_(1e-6)
+    assert not holds_in_half(model, (3, 16, 16))
+    close(fastflow.sample(model, images), model, images)
+    fastflow.optimize(model)
+    close(fastflow.sample(model, images), model, images)
+
+
+def stem_for(colours, outputs, size, stride, padding, device=DEVICE):
+    preprocess = fastflow.Preprocess(8, PREPROCESS.mean[:colours], PREPROCESS.std[:colours])
+    conv = (
+        nn.Conv2d(colours, outputs, size, stride, padding).to(device).half().requires_grad_(False)
+    )
+    own = {"weight": conv.weight, "bias": conv.bias, "stride": [stride], "padding": [padding]}
+    return Stem(Entrance(preprocess, torch.float16, device), own), conv, preprocess
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ((3, 64, 7, 2, 3), (2, 18, 28)),
+        ((3, 24, 3, 2, 1), (1, 11, 13)),
+        ((1, 8, 5, 1, 2), (1, 5, 260)),  # several tiles across
+        ((3, 16, 4, 4, 0), (1, 17, 9)),
+        ((3, 16, 7, 2, 0), (3, 7, 7)),
+    ],
+)
+@pytest.mark.parametrize("tiles", [1, 264])
+def test_the_stem_kernel_matches_torch(layer, shape, tiles, monkeypatch):
+    monkeypatch.setattr("fastflow.engines.cudnn.stem.TILES", tiles)
+    stem, conv, preprocess = stem_for(*layer)
+    raw = torch.randint(256, (shape[0], layer[0], *shape[1:]), dtype=torch.uint8, device=DEVICE)
+    normalised = preprocess.normalise(raw)
+    exact = functional.max_pool2d(conv.double()(normalised.double()).relu(), 3, 2, 1)
+    for given in (raw, normalised):
+        torch.testing.assert_close(stem(given).double(), exact, atol=4e-3, rtol=0)
+
+
+def stem_bytes(architecture, side):
+    from fastflow.kernels.stem import stem
+
+    launcher = stem_for(3, 64, 7, 2, 3, torch.device("cpu"))[0]
+    constants = launcher.options(torch.empty(1, 3, side, side, dtype=torch.uint8))
+    types = ["*u8", "*fp32", "*fp16", "*fp32", "*fp16", "i32"]
+    return shared_memory(stem, types, constants, architecture)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
+def test_the_stem_compiles_and_fits_in_shared_memory(request):
+    code = f"from {__name__} import *\nprint(stem_bytes(90, 224))"
+    output = without_the_interpreter(code, request)
+    assert 0 < int(output) <= 99 * 1024  # the least that a supported GPU has
