@@ -35,3 +35,10 @@ def refuse_input(out: Path, inputs: Iterable[Path]) -> None:
 def refuse_existing(path: Path, what: str) -> None:
     if path.exists():
         raise FileExistsError(f"{what} exists: pass overwrite=True (--overwrite) to replace it")
+
+
+def cache_folder(kind: str) -> Path:
+    """For what is slow to make and safe to delete."""
+    if chosen := os.environ.get("FASTFLOW_CACHE"):
+        return Path(chosen, kind)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastflow", kind)

@@ -1,7 +1,6 @@
 """Compiles csrc/cuda with NVRTC, and keeps the cubins on disk."""
 
 import hashlib
-import os
 import tempfile
 import warnings
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastflow.backends.cuda.job import Variant
+from fastflow.common.files import cache_folder
 
 MAIN = "head.cu"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -62,17 +62,11 @@ def compile_cubin(texts: dict[str, bytes], flags: list[str]) -> tuple[bytes, str
         _nvrtc("nvrtcDestroyProgram", program)
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FASTFLOW_CACHE"):
-        return Path(chosen, "cuda")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastflow", "cuda")
-
-
 def cubin(variant: Variant) -> bytes:
     """From the cache if it is there and whole. An entry is a cubin followed by its digest."""
     texts, flags = sources(), options(variant)
     key = hashlib.sha256(repr((texts, flags, nvrtc_version())).encode()).hexdigest()
-    path = cache_folder() / f"{key[:32]}.cubin"
+    path = cache_folder("cuda") / f"{key[:32]}.cubin"
     with suppress(OSError):
         entry = path.read_bytes()
         if entry == _seal(entry[:-_DIGEST_BYTES]):
