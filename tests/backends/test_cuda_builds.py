@@ -10,6 +10,7 @@ import torch
 
 from fastflow.backends.cuda import Cuda, compiler
 from fastflow.backends.cuda.job import Variant, pad_state, pick_variant
+from fastflow.common.files import cache_folder
 
 pytest.importorskip("cuda.bindings")
 
@@ -81,7 +82,7 @@ def test_the_key_has_the_options_the_sources_and_the_compiler(compiled, monkeypa
 )
 def test_a_damaged_entry_is_built_again(compiled, damage):
     cubin = compiler.cubin(NARROW)
-    (path,) = compiler.cache_folder().iterdir()
+    (path,) = cache_folder("cuda").iterdir()
     path.write_bytes(damage(path.read_bytes()))
     assert compiler.cubin(NARROW) == compiler.cubin(NARROW) == cubin
     assert len(compiled) == 2
@@ -92,7 +93,7 @@ def test_a_damaged_entry_is_built_again(compiled, damage):
 def test_processes_that_race_leave_one_whole_entry(compiled, monkeypatch, damaged):
     if damaged:
         compiler.cubin(NARROW)
-        next(compiler.cache_folder().iterdir()).write_bytes(b"?")
+        next(cache_folder("cuda").iterdir()).write_bytes(b"?")
     context = multiprocessing.get_context("fork")
     all_missed = context.Barrier(4, timeout=30)
 
@@ -112,7 +113,7 @@ def test_processes_that_race_leave_one_whole_entry(compiled, monkeypatch, damage
     assert [process.exitcode for process in processes] == [0] * 4
     all_missed.abort()
     fill()
-    assert len(list(compiler.cache_folder().iterdir())) == 1
+    assert len(list(cache_folder("cuda").iterdir())) == 1
 
 
 def test_a_cache_that_cannot_be_written_only_warns(compiled, tmp_path):
@@ -124,10 +125,10 @@ def test_a_cache_that_cannot_be_written_only_warns(compiled, tmp_path):
 def test_the_cache_is_in_the_users_cache_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("FASTFLOW_CACHE", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert compiler.cache_folder() == tmp_path / "xdg/fastflow/cuda"
+    assert cache_folder("cuda") == tmp_path / "xdg/fastflow/cuda"
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert compiler.cache_folder() == tmp_path / ".cache/fastflow/cuda"
+    assert cache_folder("cuda") == tmp_path / ".cache/fastflow/cuda"
 
 
 def test_importing_needs_no_bindings():

@@ -23,7 +23,6 @@ CASES = [
 
 def shared_bytes(architecture, classes, precision, images, n):
     from fastflow.kernels.head import solve
-
     from tests.heads import random_model
 
     head = random_model((classes,), 8).head
