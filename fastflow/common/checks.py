@@ -29,6 +29,10 @@ def check_limit(what: str, size: float, limit: int) -> None:
         raise ValueError(f"{what} is {size:,}, and the limit is {limit:,}")
 
 
+def check_bytes(what: object, size: int, limit: int) -> None:
+    check_limit(f"the size of {what} in bytes", size, limit)
+
+
 def positive_integer(name: str, value: object, limit: int = 2**63) -> int:
     if type(value) is int and 0 < value <= limit:  # the usual case, ten times sooner
         return value

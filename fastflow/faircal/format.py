@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from fastflow.common.checks import check_bytes
 from fastflow.common.files import atomic, refuse_existing
-from fastflow.inputs.cells import check_size
+from fastflow.common.stored import Format
 
-FORMAT = "fastflow-calibrator"
-FORMAT_VERSION = 1
+FORMAT = Format("fastflow-calibrator", 1)
 MAX_BYTES = 1 << 30
 
 
@@ -21,11 +21,11 @@ def write(
     path: Path, fields: Mapping[str, Any], arrays: dict[str, np.ndarray], overwrite: bool
 ) -> None:
     check_destination(path, overwrite)
-    config = {"format_version": FORMAT_VERSION, **fields}
+    config = {"format_version": FORMAT.version, **fields}
     config["checksum"] = _checksum(config, arrays)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(arrays, {FORMAT: json.dumps(config)}))
+        draft.write_bytes(safetensors.numpy.save(arrays, FORMAT.metadata(config)))
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
@@ -38,20 +38,8 @@ def check_destination(path: Path, overwrite: bool) -> None:
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a saved calibrator: there is no such file")
-    check_size(path, path.stat().st_size, MAX_BYTES)
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            config = json.loads((file.metadata() or {}).get(FORMAT, "null"))
-            if not isinstance(config, dict):
-                raise ValueError(f"{path} is not a fastflow calibrator")
-            if config.get("format_version") != FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} has format version {config.get('format_version')}, and this fastflow "
-                    f"reads version {FORMAT_VERSION}: upgrade fastflow"
-                )
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is truncated, or is not a calibrator: {error}") from error
+    check_bytes(path, path.stat().st_size, MAX_BYTES)
+    config, arrays = FORMAT.read(path, "np")
     if config.pop("checksum", None) != _checksum(config, arrays):
         raise ValueError(f"{path} is damaged: its checksum does not match")
     return config, arrays

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from fastflow.common.checks import check_bytes
+
 WORKBOOKS = (".xlsx", ".xlsm")
 SEPARATORS = ",;\t| "
 MAX_BYTES = 4 << 30
@@ -24,11 +26,6 @@ def text(cell: object) -> str:
     return "" if cell is None else str(cell).strip(INVISIBLE)
 
 
-def check_size(path: Path, size: int, limit: int) -> None:
-    if size > limit:
-        raise ValueError(f"{path} holds {size / 2**30:.1f} GiB, and the limit is {limit >> 30} GiB")
-
-
 def unpacked_size(path: Path) -> int:
     with zipfile.ZipFile(path) as archive:
         return sum(member.file_size for member in archive.infolist())
@@ -39,7 +36,7 @@ def open_text(path: Path) -> TextIO:
 
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file")
-    check_size(path, path.stat().st_size, MAX_BYTES)
+    check_bytes(path, path.stat().st_size, MAX_BYTES)
     with path.open("rb") as raw:  # plain ASCII says nothing of the encoding
         telling = b"".join(line for line in raw if not line.isascii() or b"\0" in line)
     found = UnicodeDammit(telling or b"\n", user_encodings=["utf-8", "cp1252"])
@@ -58,7 +55,7 @@ def readings(path: Path) -> Iterator[dict[str, Callable[[], Rows]]]:
         if path.suffix.lower() in WORKBOOKS:
             import openpyxl
 
-            check_size(path, unpacked_size(path), MAX_WORKBOOK_BYTES)
+            check_bytes(path, unpacked_size(path), MAX_WORKBOOK_BYTES)
             sheets = openpyxl.load_workbook(path, data_only=True).worksheets
             yield {f"sheet {sheet.title!r}": partial(_sheet, sheet) for sheet in sheets}
         else:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fastflow.common.checks import check_bytes
 from fastflow.common.extras import require
 from fastflow.common.labels import listed, spelling
-from fastflow.inputs.cells import MAX_BYTES, WORKBOOKS, Rows, check_size, readings, text
+from fastflow.inputs.cells import MAX_BYTES, WORKBOOKS, Rows, readings, text
 
 if TYPE_CHECKING:
     import pandas
@@ -199,7 +200,7 @@ def _read_parquet(path: Path) -> "pandas.DataFrame":
             about = parquet.read_metadata(file)
             _check_cells(path, about.num_rows * about.num_columns)
             groups = map(about.row_group, range(about.num_row_groups))
-            check_size(path, sum(group.total_byte_size for group in groups), MAX_BYTES)
+            check_bytes(path, sum(group.total_byte_size for group in groups), MAX_BYTES)
             return pandas.read_parquet(file, engine="pyarrow")
         except (OSError, require("pyarrow", "parquet").ArrowException) as error:
             raise ValueError(f"{path} is not a readable table: {error}") from error

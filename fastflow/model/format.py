@@ -16,12 +16,9 @@ from torch import Tensor, nn
 from fastflow.classifier import recipes
 from fastflow.classifier.encoders import without_probe
 from fastflow.classifier.features import unwrap
-from fastflow.common.checks import (
-    MAX_CONFIG_BYTES,
-    MAX_WEIGHTS_BYTES,
-    check_limit,
-)
+from fastflow.common.checks import MAX_CONFIG_BYTES, MAX_WEIGHTS_BYTES, check_bytes
 from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.stored import Format
 from fastflow.common.thresholds import Calibration
 from fastflow.common.weights import cpu_copy, plain_name
 from fastflow.inputs.preprocess import Preprocess
@@ -29,8 +26,7 @@ from fastflow.model import hub
 from fastflow.model.card import CARD, card, is_replaceable
 from fastflow.sampler.scores import check_score
 
-FORMAT = "fastflow-model"
-FORMAT_VERSION = 1
+FORMAT = Format("fastflow-model", 1)
 CONFIG = "config.json"
 WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 FIELDS: dict[str, Any] = {
@@ -62,15 +58,10 @@ def write(
     # The weights go under a name of their own. Replacing the config, which names them, is then
     # the one step that switches from the old model to the new.
     weights = _weights_name(hashlib.sha256(data).hexdigest())
-    config = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        **fields,
-        "weights": weights,
-    }
+    config = {"format": FORMAT.name, "format_version": FORMAT.version, **fields, "weights": weights}
     text = (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()
-    check_limit("the size of the model's config in bytes", len(text), MAX_CONFIG_BYTES)
-    check_limit("the size of the model's weights in bytes", len(data), MAX_WEIGHTS_BYTES)
+    check_bytes("the model's config", len(text), MAX_CONFIG_BYTES)
+    check_bytes("the model's weights", len(data), MAX_WEIGHTS_BYTES)
     earlier = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
     # Saving the same model again loses nothing, and every process under torchrun does so.
     check_destination(folder, overwrite or earlier in (text, b""))
@@ -127,17 +118,7 @@ def restore_classifier(
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    if not isinstance(config, dict) or config.get("format") != FORMAT:
-        raise ValueError(f"{path} is not the config of a fastflow model")
-    if config.get("format_version") != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {config.get('format_version')}, and this fastflow reads "
-            f"version {FORMAT_VERSION}: upgrade fastflow"
-        )
+    config = FORMAT.parse(path, path.read_bytes())
     for name, kind in FIELDS.items():
         if name not in config or not isinstance(config[name], kind):
             raise ValueError(f"{path} is damaged: its field {name!r} is missing or wrong")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from fastflow.common.checks import check_limit
+from fastflow.common.checks import check_bytes
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 
@@ -41,7 +41,7 @@ class Folder:
         path = self.path / name
         if not path.is_file():
             raise FileNotFoundError(f"{self.path} is not a saved model: it has no {name}")
-        check_limit(f"the size of {path} in bytes", path.stat().st_size, limit)
+        check_bytes(path, path.stat().st_size, limit)
         return path
 
 
@@ -59,7 +59,7 @@ class Repository:
         if not isinstance(client.try_to_load_from_cache(**where), str):  # type: ignore[arg-type]
             with suppress(Exception):  # the download meets the same fault, and says more of it
                 size = client.get_hf_file_metadata(client.hf_hub_url(**where)).size or 0  # type: ignore[arg-type]
-        check_limit(f"the size of {name} of {self.name} in bytes", size, limit)
+        check_bytes(f"{name} of {self.name}", size, limit)
         try:
             path = Path(client.hf_hub_download(**where))  # type: ignore[call-overload]
         except (client.errors.HfHubHTTPError, client.errors.EntryNotFoundError) as error:

@@ -142,5 +142,5 @@ def test_rows_keep_their_numbers_across_batches(tmp_path):
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "t.csv").open("wb") as file:
         file.truncate(5 << 30)
-    with pytest.raises(ValueError, match="the limit is 4 GiB"):
+    with pytest.raises(ValueError, match="the limit is 4,294,967,296"):
         read_table(tmp_path / "t.csv", ["label"])

@@ -143,7 +143,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, step):
     "changes, message",
     [
         ({"format_version": 2}, "format version 2"),
-        ({"format": "other"}, "not the config of a fastflow model"),
+        ({"format": "other"}, "not a fastflow model"),
         ({"weights": "../weights.safetensors"}, "damaged"),
         ({"attributes": None}, "damaged"),
         ({"feature_width": 10}, "do not fit"),

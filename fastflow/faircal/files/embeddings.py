@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from fastflow.common.checks import check_bytes
 from fastflow.common.labels import find_classes, listed, match_labels
 from fastflow.faircal.files.names import Names, parts
-from fastflow.inputs.cells import WORKBOOKS, check_size, open_text, text, unpacked_size
+from fastflow.inputs.cells import WORKBOOKS, open_text, text, unpacked_size
 from fastflow.inputs.tables import FILE_COLUMNS, NoColumn, read_table
 
 Location = str | os.PathLike[str]
@@ -148,7 +149,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         if suffix == ".npy":
             return {"embeddings": np.lib.format.open_memmap(path, "c")}
-        check_size(path, unpacked_size(path) if suffix == ".npz" else size, MAX_BYTES)
+        check_bytes(path, unpacked_size(path) if suffix == ".npz" else size, MAX_BYTES)
         if suffix == ".safetensors":
             return _tensors(path)
         with np.load(path) as archive:
