@@ -1,18 +1,36 @@
-"""`fastflow calibrate`: sets a saved model's thresholds for rejection."""
+"""`fastflow calibrate`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from fastflow.cli.common import destination, pick_device, sampling_options
-from fastflow.inference.calibrate import calibrate
-from fastflow.model.model import load
+import fastflow
+from fastflow.cli import common
+
+SUMMARY = "set the threshold for rejecting doubtful images"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=common.MODEL)
+    add("data", type=Path, help=common.DATA)
+    add("--label", action="append", metavar="COLUMN", help="default: as in training")
+    target = parser.add_mutually_exclusive_group().add_argument
+    target("--coverage", type=float, help="the share of images to accept (default: 0.94)")
+    target("--risk", type=float, help="the most errors among accepted images, such as 0.05")
+    add("--delta", type=float, default=0.05, help="the chance that --risk fails (default: 0.05)")
+    add("--score", default="confidence", help="confidence, entropy, votes, interval or ttest")
+    add("--precision", default="auto", help="int8, for a threshold that holds under it")
+    add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
+    common.add_sampling_arguments(parser, backends=False)
+    common.add_input_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    model = load(args.model, device=pick_device(args.device))
-    out = destination(args, "a threshold" if model.calibration else None)
+    model = fastflow.load(args.model, device=common.pick_device(args))
+    out = common.destination(args, "a threshold" if model.calibration else None)
     names = ("label", "file", "root", "coverage", "risk", "delta", "score")
-    options = {name: getattr(args, name) for name in names} | sampling_options(args)
-    done = calibrate(model, args.data, progress=not args.quiet, **options)
+    options = {name: getattr(args, name) for name in names} | common.sampling_options(args)
+    done = fastflow.calibrate(model, args.data, progress=not args.quiet, **options)
     model.save(out, overwrite=True)
     for attribute, *values in zip(
         model.attributes, done.thresholds, done.coverage, done.images, strict=True

@@ -1,30 +1,87 @@
-"""What several commands share."""
+"""The options that several commands share, and what they mean."""
 
-from argparse import Namespace
-from collections.abc import Mapping
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
 
-from fastflow.common.metrics import aurc, distinct_bins
-from fastflow.inference.encoded import EncodedSet
-from fastflow.inference.sample import sample_features
-from fastflow.model import hub
-from fastflow.model.format import check_destination
-from fastflow.model.model import Model
+MODEL = "a saved model's folder, or its id on the Hub"
+DATA = "a label table, or a folder with one subfolder per class"
 
 
-def pick_device(name: str | None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def say(kind: str, message: object) -> None:
+    """One line on standard error."""
+    print(f"fastflow: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def add_input_arguments(parser: ArgumentParser, device: bool = True) -> None:
+    add = parser.add_argument
+    add("--file", metavar="COLUMN", help="a table's column of image files, if not file or path")
+    add("--root", type=Path, metavar="FOLDER", help="where its paths start (default: its folder)")
+    if device:
+        add("--device", help="cpu, cuda or cuda:1 (default: cuda if there is one)")
+    add("--overwrite", action="store_true", help="replace what is at --out")
+    add("--quiet", action="store_true", help="show no progress bars")
+
+
+def add_sampling_arguments(parser: ArgumentParser, backends: bool) -> None:
+    add = parser.add_argument_group(
+        "sampling", "A calibrated model has its own defaults."
+    ).add_argument
+    add("-n", "--n", type=count, help="draws for each image (default: 100)")
+    add("--solver", help="single, euler, heun or dopri5 (default: the method's own)")
+    add("--steps", type=count, help="for euler and heun (default: 18)")
+    add("--seed", type=int, help="for the noise (default: 0)")
+    if backends:
+        add("--backend", default="auto", help="auto, torch, cpu, triton or cuda")
+        add("--precision", default="auto", help="auto, float32, half, float64 or int8")
+
+
+def given(args: Namespace, *names: str) -> dict[str, Any]:
+    """Those of these options that have a value, so that the others keep Python's defaults."""
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    return given(args, "n", "solver", "steps", "seed", "backend", "precision")
+
+
+def default_device() -> "torch.device":
+    import torch
+
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def named_device(args: Namespace) -> str | None:
+    """--device, or else the CPU for the options that run nowhere else."""
+    options = sampling_options(args)
+    needs_cpu = options.get("precision") == "int8" or options.get("backend") == "cpu"
+    return args.device or ("cpu" if needs_cpu else None)
+
+
+def pick_device(args: Namespace) -> "torch.device":
+    import torch
+
+    device = torch.device(named_device(args) or default_device())
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device {name}: torch finds no such GPU")
+        raise ValueError(f"--device {args.device}: torch finds no such GPU")
     return device
 
 
 def destination(args: Namespace, taken: str | None) -> Path:
     """Where a command that adds to a model saves it. `taken` is what it would replace in place."""
+    from fastflow.model import hub
+    from fastflow.model.format import check_destination
+
     if args.out:
         check_destination(args.out, args.overwrite)
         return args.out
@@ -33,23 +90,3 @@ def destination(args: Namespace, taken: str | None) -> Path:
     if taken and not args.overwrite:
         raise FileExistsError(f"{args.model} has {taken}: pass --overwrite to replace it")
     return Path(args.model)
-
-
-def sampling_options(args: Namespace) -> dict[str, Any]:
-    names = ("n", "solver", "steps", "seed", "backend", "precision")
-    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
-
-
-def print_comparison(model: Model, data: EncodedSet, title: str) -> None:
-    """The head's scores beside those of the classifier's own softmax."""
-    features, logits = data.features[0], data.logits[0]
-    head = sample_features(model, features, logits, keep_draws=False).probs.cpu()
-    rows: Mapping[str, Tensor] = {"classifier": model.space.softmax(logits.double()), "head": head}
-    for i, attribute in enumerate(model.attributes):
-        known = data.labels[:, i] >= 0
-        print(f"{f'{attribute}, on {int(known.sum())} {title}':<40}{'accuracy':>9}{'AURC':>8}")
-        for name, probs in rows.items():
-            confidence, guess = probs.split(model.space.sizes, dim=1)[i][known].max(dim=1)
-            correct = guess == data.labels[known, i]
-            count, _, right = distinct_bins(confidence.numpy(), correct.numpy())
-            print(f"  {name:<38}{correct.float().mean():>9.1%}{float(aurc(count, right)):>8.2%}")

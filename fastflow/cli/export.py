@@ -1,15 +1,29 @@
-"""`fastflow export`: a saved model as one ONNX file."""
+"""`fastflow export`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from fastflow.cli.common import sampling_options
-from fastflow.integrations.onnx import export
-from fastflow.model.model import load
+import fastflow
+from fastflow.cli import common
+
+SUMMARY = "write one ONNX file, checked under ONNX Runtime"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=common.MODEL)
+    add("--out", type=Path, required=True, metavar="FILE", help="the .onnx file to write")
+    add("--head-only", action="store_true", help="take features and logits, not images")
+    add("--images", type=Path, metavar="FOLDER", help="also check the file on these")
+    add("--overwrite", action="store_true", help="replace what is at --out")
+    common.add_sampling_arguments(parser, backends=False)
 
 
 def run(args: Namespace) -> None:
     options = {"head_only": args.head_only, "images": args.images, "overwrite": args.overwrite}
-    done = export(load(args.model), args.out, **options, **sampling_options(args))
+    done = fastflow.export(
+        fastflow.load(args.model), args.out, **options, **common.sampling_options(args)
+    )
     print(f"wrote {args.out}: {', '.join(done.inputs)} → {', '.join(done.outputs)}")
     print(
         f"Under ONNX Runtime, on {done.images} inputs, probs are within {done.probs_error:.0e} of "

@@ -1,18 +1,25 @@
-"""`fastflow info`: what can run here."""
+"""`fastflow info`."""
 
 import platform
-from argparse import Namespace
-
-import torch
+from argparse import ArgumentParser, Namespace
 
 from fastflow import __version__
-from fastflow.backends import BACKENDS, choose
-from fastflow.cli.common import pick_device
+from fastflow.cli import common
+
+SUMMARY = "list the backends, and say why one is missing"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    pass
 
 
 def run(args: Namespace) -> None:
+    import torch
+
+    from fastflow.backends import BACKENDS, choose
+
     print(f"fastflow {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
-    devices = list(dict.fromkeys([pick_device(None), torch.device("cpu")]))
+    devices = list(dict.fromkeys([common.default_device(), torch.device("cpu")]))
     for name, backend in BACKENDS.items():
         usable = [device for device in devices if backend.missing(device) is None]
         if usable:

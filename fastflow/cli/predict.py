@@ -1,19 +1,35 @@
-"""`fastflow predict`: from image files to a table of labels and probabilities."""
+"""`fastflow predict`."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from tqdm.auto import tqdm
+import fastflow
+from fastflow.cli import common
+from fastflow.cli.common import count, say
 
-from fastflow.bulk.predict import predict
-from fastflow.cli.common import pick_device, sampling_options
-from fastflow.cli.main import say
-from fastflow.model.model import load
+SUMMARY = "write a table of labels and probabilities"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=common.MODEL)
+    add("inputs", type=Path, nargs="+", metavar="input", help="image files, folders or tables")
+    add("--out", type=Path, metavar="FILE", help="a .csv or .parquet (default: standard output)")
+    add(
+        "--ray", nargs="?", const="", metavar="ADDRESS", help="run on a Ray cluster, or a local one"
+    )
+    add("--workers", type=count, help="processes that read images, or on Ray the workers")
+    common.add_sampling_arguments(parser, backends=True)
+    common.add_input_arguments(parser)
 
 
 def run(args: Namespace) -> int:
-    ray = {"address": args.ray or None, "device": args.device} if args.ray is not None else False
-    model = load(args.model, device="cpu" if ray else pick_device(args.device))
+    from tqdm.auto import tqdm
+
+    placement = {"address": args.ray or None, "device": common.named_device(args)}
+    ray = args.ray is not None and placement
+    model = fastflow.load(args.model, device="cpu" if ray else common.pick_device(args))
 
     def report(error: str) -> None:
         with tqdm.external_write_mode(sys.stderr):
@@ -21,8 +37,8 @@ def run(args: Namespace) -> int:
 
     shared = {name: getattr(args, name) for name in ("file", "root", "overwrite", "workers")}
     shared |= {"progress": not args.quiet, "ray": ray, "on_error": report}
-    failures = predict(
-        model, args.inputs, args.out or sys.stdout, **shared, **sampling_options(args)
+    failures = fastflow.predict(
+        model, args.inputs, args.out or sys.stdout, **shared, **common.sampling_options(args)
     )
     if failures:
         say("error", f"{len(failures)} of the images failed, and their rows are empty")

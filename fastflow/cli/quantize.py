@@ -1,17 +1,31 @@
-"""`fastflow quantize`: adds an int8 classifier to a saved model."""
+"""`fastflow quantize`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from fastflow.cli.common import destination
-from fastflow.inference.quantize import quantize
-from fastflow.model.model import load
+import fastflow
+from fastflow.cli import common
+
+SUMMARY = "calibrate int8 on your images, and say what it costs"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=common.MODEL)
+    add("data", type=Path, help=common.DATA)
+    add("--label", action="append", metavar="COLUMN", help="default: as in training")
+    add("--group", action="append", metavar="COLUMN", help="also compare within these groups")
+    add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
+    common.add_input_arguments(parser, device=False)
 
 
 def run(args: Namespace) -> None:
-    model = load(args.model)
-    out = destination(args, "an int8 form" if model.quantised else None)
+    model = fastflow.load(args.model)
+    out = common.destination(args, "an int8 form" if model.quantised else None)
     where = {name: getattr(args, name) for name in ("label", "file", "root")}
-    moved = quantize(model, args.data, groups=args.group or (), progress=not args.quiet, **where)
+    moved = fastflow.quantize(
+        model, args.data, groups=args.group or (), progress=not args.quiet, **where
+    )
     model.save(out, overwrite=True)
     shown = dict.fromkeys(("float32", "int8", "unchanged"), "{:.1%}".format)
     shown["change"] = "{:+.1%}".format

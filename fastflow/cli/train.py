@@ -1,140 +1,71 @@
-"""`fastflow train`: from labelled images to a saved model."""
+"""`fastflow train`."""
 
-import shutil
-import tempfile
-import warnings
-from argparse import Namespace
-from dataclasses import replace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
 
-import torch
+from fastflow.cli import common
+from fastflow.cli.common import count
 
-from fastflow.cli.backbones import build_model
-from fastflow.cli.common import pick_device, print_comparison
-from fastflow.common.labels import find_classes, listed, spelling
-from fastflow.inputs.datasets import LabelledFiles, LabelledImages, read_labelled_files
-from fastflow.model.format import check_destination
-from fastflow.model.model import Model
-from fastflow.training import parallel
-from fastflow.training.features import encode
-from fastflow.training.fit import cache_features, train_classifier, tune
-from fastflow.training.head_trainer import train_head
-from fastflow.training.probe import train_probe
-from fastflow.training.settings import Settings
-from fastflow.training.split import split_rows
-from fastflow.training.survey import survey
+SUMMARY = "train a classifier and a head, or a head for your classifier"
 
-VAL_SHARE = 0.15
-EPOCHS = 20
-CHECKPOINTS = "fastflow-checkpoints"  # in --out, until the model is saved
-PAPER_CLASSIFIER_LR = 3e-4
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, help=common.DATA)
+    add("--out", type=Path, required=True, metavar="FOLDER", help="where to save the model")
+    add("--label", action="append", metavar="COLUMN", help="the labels; repeat for each attribute")
+    add("--val", type=Path, help="held-out images, like data (default: 15%% of data)")
+    add("--subject", metavar="COLUMN", help="keep each subject's images on one side of that split")
+    add("--classes", nargs="+", action="append", metavar="NAME", help="in the order of the logits")
+    common.add_input_arguments(parser)
+
+    group = parser.add_argument_group("the classifier")
+    add = group.add_argument
+    add(
+        "--backbone",
+        default="resnet18.a1_in1k",
+        help="of timm, torchvision:NAME, or a transformers id or folder (default: %(default)s)",
+    )
+    start = group.add_mutually_exclusive_group().add_argument
+    start("--linear-probe", action="store_true", help="train only its last layer")
+    start("--weights", type=Path, metavar="FILE", help="your trained classifier: train only a head")
+    start("--from-scratch", action="store_true", help="download no pretrained weights")
+    add("--size", type=count, help="the input's side in pixels (default: the backbone's)")
+    add("--resize", type=count, help="the shorter side before the crop (default: the backbone's)")
+    for name in ("mean", "std"):
+        add(f"--{name}", type=float, nargs=3, metavar="X", help="of RGB (default: the backbone's)")
+    add("--epochs", type=count, help="default: 20")
+    add("--lr", type=float, help="default: in proportion to its weights")
+
+    add = parser.add_argument_group("the head").add_argument
+    add("--method", default="ccfm", choices=["ccfm", "vp", "ve", "edm"], help="default: ccfm")
+    add("--no-anchor", action="store_true", help="use the head as published, without the anchor")
+    add("--conditioning", default="both", choices=["both", "prediction", "features"])
+    add("--head-steps", type=count, help="default: until val stops improving")
+    add("--finetune", choices=["full", "lora"], help="train the classifier further, with the head")
+    add("--finetune-epochs", type=count, help="default: 10")
+    add(
+        "--finetune-lr",
+        type=float,
+        help="for the classifier (default: in proportion to its weights)",
+    )
+    add("--lora-rank", type=count, help="default: 8")
+    add("--focus", type=float, help="from 0 to 1: weight on the hardest images (default: 0)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--seed", type=int, default=0, help="for everything random (default: 0)")
+    add("--preset", choices=["paper"], help="the published settings, and --no-anchor")
+    add("--augment", choices=["standard", "randaugment", "none"], help="default: standard")
+    either = BooleanOptionalAction
+    add("--flip", action=either, help="mirror images (default: once val shows that labels stay)")
+    add("--mixed-precision", action=either, help="default: where the device has bfloat16")
+    add("--batch-size", type=count, help="default: 64 images, or 256 rows of features")
+    add("--micro-batch", type=count, help="images in memory at once (default: as many as fit)")
+    add("--workers", type=int, help="processes that read images (default: 0)")
+    add("--logs", type=Path, metavar="FOLDER", help="write TensorBoard logs there")
 
 
 def run(args: Namespace) -> None:
-    labels = args.label or ["label"]
-    if args.weights and not args.classes:
-        raise ValueError("--weights needs --classes, in the order of the classifier's logits")
-    if len(set(labels)) != len(labels) or (args.classes and len(args.classes) != len(labels)):
-        raise ValueError(
-            "give each --label once, and --classes once for each of them or not at all"
-        )
-    _refuse_unused(args)
-    first, second = _settings(args)
-    check_destination(args.out, args.overwrite)
-    # A folder that cannot be written should fail now, not after the training.
-    tempfile.TemporaryFile(dir=next(p for p in (args.out, *args.out.parents) if p.exists())).close()
-    device = pick_device(args.device)
-    columns = [*labels, *filter(None, [args.subject])]
-    files = read_labelled_files(args.data, columns, args.file, args.root)
-    val_files = read_labelled_files(args.val, columns, args.file, args.root) if args.val else None
-    classes = args.classes or [find_classes(files.columns[label]) for label in labels]
-    attributes = dict(zip(labels, classes, strict=True))
-    for given in filter(None, (files, val_files)):
-        given.labels(attributes, labels)
+    from fastflow.cli import stages
 
-    torch.manual_seed(args.seed)
-    model = build_model(args, attributes).to(device)
-    parallel.join(model)
-    parts = _split(args, model, files, val_files, first)
-    train, val = (LabelledImages(part, model.attributes) for part in parts)
-    if parallel.is_main():
-        named = "; ".join(f"{label}: {listed(names)}" for label, names in attributes.items())
-        print(f"{train.count} images to train on and {val.count} to validate. {named}")
-
-    if args.linear_probe:
-        encoded = train_probe(model, *cache_features(model, train, val, first))
-    elif not args.weights:
-        second = replace(second, flip=bool(train_classifier(model, train, val, first).flip))
-    if args.finetune:
-        tune(model, train, val, second, args.finetune)
-    else:
-        encoded = encoded if args.linear_probe else cache_features(model, train, val, second)
-        train_head(model, *encoded, second)
-    if parallel.is_main():
-        model.save(args.out, overwrite=args.overwrite)
-        shutil.rmtree(args.out / CHECKPOINTS, ignore_errors=True)
-        print_comparison(model, encode(model, val, second), "validation images")
-        print(f"saved to {args.out}")
-
-
-def _refuse_unused(args: Namespace) -> None:
-    """An option for a stage that will not run is a mistake that should not pass in silence."""
-    unused = {
-        ("epochs", "lr"): (args.weights or args.linear_probe, "with --weights or --linear-probe"),
-        ("finetune_epochs", "finetune_lr"): (not args.finetune, "without --finetune"),
-        ("head_steps",): (args.finetune, "with --finetune: use --finetune-epochs"),
-        ("lora_rank",): (args.finetune != "lora", "without --finetune lora"),
-    }
-    for names, (idle, reason) in unused.items():
-        for name in names:
-            if idle and getattr(args, name) is not None:
-                raise ValueError(f"--{name.replace('_', '-')} has no effect {reason}")
-
-
-def _settings(args: Namespace) -> tuple[Settings, Settings]:
-    """For the classifier, and then for the head."""
-
-    def stage(name: str, **own: object) -> Settings:
-        shared = ("augment", "flip", "mixed_precision", "batch_size", "micro_batch", "workers")
-        options = {key: getattr(args, key) for key in (*shared, "seed", "logs")} | own
-        options["checkpoint"] = args.out / CHECKPOINTS / f"{name}.safetensors"
-        given = {key: value for key, value in options.items() if value is not None}
-        return Settings.resolve(args.preset, given | {"progress": not args.quiet})
-
-    rate = PAPER_CLASSIFIER_LR if args.preset and args.lr is None else args.lr
-    head = {"steps": args.head_steps, "epochs": args.finetune_epochs, "focus": args.focus}
-    return (
-        stage("classifier", epochs=args.epochs or EPOCHS, classifier_lr=rate),
-        stage("head", classifier_lr=args.finetune_lr, lora_rank=args.lora_rank, **head),
-    )
-
-
-def _split(
-    args: Namespace,
-    model: Model,
-    files: LabelledFiles,
-    val: LabelledFiles | None,
-    settings: Settings,
-) -> tuple[LabelledFiles, LabelledFiles]:
-    def subjects(part: LabelledFiles) -> list[object]:
-        cells = part.columns[args.subject]
-        if "" in cells:
-            raise ValueError(f"{part.paths[cells.index('')]} has no {args.subject!r}")
-        return list(map(spelling, cells))
-
-    if val is not None:
-        if args.subject and (shared := set(subjects(files)) & set(subjects(val))):
-            raise ValueError(
-                f"--val shares subjects with the training data: {listed(list(shared))}"
-            )
-        return files, val
-    if args.weights:
-        warnings.warn(
-            "val is split from the data given. If the classifier was trained on those images, it "
-            "will seem surer than it is: pass images that it has not seen as --val",
-            stacklevel=1,
-        )
-    # Without subjects, copies of one image still stay on one side.
-    contents, labels = survey(model, LabelledImages(files, model.attributes), settings)
-    groups = subjects(files) if args.subject else contents.tolist()
-    rows = split_rows(labels[:, 0].tolist(), groups, VAL_SHARE, args.seed)
-    return files.select(rows[0]), files.select(rows[1])
+    stages.run(args)

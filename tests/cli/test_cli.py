@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import fastflow
-from fastflow.cli import train
+from fastflow.cli import stages as train
 from fastflow.cli.main import main
 from fastflow.engines.runner import encode_images
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from fastflow import faircal
-from fastflow.cli import faircal_options
+from fastflow.cli import faircal as faircal_command
 from fastflow.cli.main import main
 from fastflow.faircal import read_embeddings, read_pairs, vectors
 from tests.faircal.faces import faces
@@ -134,7 +134,7 @@ def test_embeddings_in_every_container(here):
 
 
 def test_fit_score_and_evaluate(here, capsys):
-    assert list(faircal.METHODS) == list(faircal_options.METHODS)
+    assert list(faircal.METHODS) == list(faircal_command.METHODS)
     assert run("fit", "e.npz", "bfw.csv", "--clusters", 4, "--fpr", 0.01, "--out", "c") == 0
     assert run("score", "c", "e.npz", "bfw.csv", "--out", "s.csv") == 0
     expected, found = faircal.FairCal(4, fpr=0.01).fit(E, PAIRS, SAME), pd.read_csv("s.csv")
