@@ -1,20 +1,28 @@
 """`solve`: the samplers' solvers, for any ODE."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fastflow.backends.adaptive import TOLERANCE
 from fastflow.common.checks import positive_integer
+from fastflow.common.cuda_graphs import Recorder
 from fastflow.common.extras import require
 from fastflow.head.solvers import check_solver, tabulate
-from fastflow.integrations.captures import replayed
 
 State = TypeVar("State", Tensor, tuple[Tensor, ...])
 Parts = tuple[Tensor, ...]
+Solver = Callable[[Parts], Parts]
+
+GPU = "cuda"
+MAX_GRAPHS = 4  # each keeps its function, and the memory of one solve
 
 
 def solve(
@@ -36,7 +44,11 @@ def solve(
         solver: "single", "euler", "heun" (torchdiffeq's "heun2"), or the adaptive "dopri5".
         steps: Equal steps from each time to the next, for "euler" and "heun"; 1 by default.
         vmap: Whether `f` takes one draw, and is to be mapped over the first axis.
-        graph: Capture the whole solve as a CUDA graph, and replay it in later calls.
+        graph: Capture the whole solve as a CUDA graph, and replay it in later calls with the same
+            object `f`, times, options, shapes, dtypes and autocast. A replay does not call `f`. It
+            reads the GPU tensors that `f` read, so it sees updates in place. Python values, control
+            flow and which tensor a name means are fixed at capture. To capture afresh, pass a new
+            function, such as `functools.partial(f)`. The four graphs last used are kept.
     """
     parts = (x,) if isinstance(x, Tensor) else x
     if not (isinstance(parts, tuple) and parts and all(map(_is_state, parts))):
@@ -56,7 +68,13 @@ def solve(
     else:
         steps = 1 if steps is None else positive_integer("steps", steps)
         prepare = partial(_prepare, slope, times, solver, steps)
-        path = replayed(prepare, parts) if graph else prepare(parts)(parts)
+        if graph:
+            # Each lookup of a method makes a new object.
+            owners = (f.__self__, f.__func__) if isinstance(f, MethodType) else (f,)
+            key = (*map(id, owners), isinstance(x, tuple), vmap, solver, steps)
+            path = _replay(key, prepare, parts, times)
+        else:
+            path = prepare(parts)(parts)
     return path[0] if isinstance(x, Tensor) else path
 
 
@@ -95,7 +113,7 @@ def _slope(f: Callable[..., Any], is_tuple: bool, vmap: bool, time: Tensor, y: P
 
 def _prepare(
     slope: Callable[[Tensor, Parts], Parts], times: Tensor, solver: str, steps: int, like: Parts
-) -> Callable[[Parts], Parts]:
+) -> Solver:
     """The solve for states `like` these, with nothing left to copy from the host."""
     grid = times
     if steps > 1:
@@ -130,3 +148,69 @@ def _step(x: Parts, d: Parts, h: float | Tensor) -> Parts:
     if isinstance(h, float):
         return tuple([part.add(slope, alpha=h) for part, slope in zip(x, d, strict=True)])
     return tuple([part + h * slope for part, slope in zip(x, d, strict=True)])
+
+
+class _Operands(TorchFunctionMode):
+    """Notes the tensors that torch's functions are given, until they are freed."""
+
+    def __init__(self) -> None:
+        self.alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in (*args, *(kwargs or {}).values()):
+            items = value if isinstance(value, list | tuple) else [value]
+            self.alive.update({id(item): item for item in items if isinstance(item, Tensor)})
+        return func(*args, **kwargs or {})
+
+
+class _Graph:
+    def __init__(self, prepare: Callable[[Parts], Solver], like: Parts, autocast: Any) -> None:
+        # A cast of the weights from before the capture would be freed, and would never be redone.
+        uncached = torch.autocast(GPU, *autocast, cache_enabled=False)
+        # Not inference tensors, which a later call outside that mode could not write to.
+        with torch.inference_mode(False), torch.no_grad(), uncached:
+            self.inputs = tuple(part.detach().clone() for part in like)
+            self.run = partial(prepare(self.inputs), self.inputs)  # holds f, so its id stays taken
+            with torch.compiler.set_stance("force_eager"), _Operands() as operands:
+                self.run()
+            # The graph has only their addresses. The aliases keep that memory after `.data = new`.
+            self.operands = list(operands.alive.values())
+            self.aliases = [tensor.detach() for tensor in self.operands]
+            self.replay, self.outputs = Recorder(like[0].device).record(self.run)
+        self.idle = torch.cuda.Event()
+
+    def __call__(self, parts: Parts) -> Parts:
+        self.idle.wait()  # the last call may have been on another stream
+        for slot, part in zip(self.inputs, parts, strict=True):
+            slot.copy_(part)
+        self.replay()
+        outputs = tuple(output.clone() for output in self.outputs)
+        self.idle.record()
+        return outputs
+
+
+_graphs: dict[Hashable, _Graph] = {}  # the least recently used first
+_lock = threading.Lock()
+
+
+def _replay(
+    key: Hashable, prepare: Callable[[Parts], Solver], parts: Parts, times: Tensor
+) -> Parts:
+    device = parts[0].device
+    if device.type != GPU or any(part.device != device for part in parts):
+        raise ValueError(
+            f"graph=True needs the whole state on one CUDA device, and it is on {device}"
+        )
+    autocast = torch.get_autocast_dtype(GPU), torch.is_autocast_enabled(GPU)
+    key = (key, tuple(times.tolist()), device, autocast, *((p.shape, p.dtype) for p in parts))
+    with _lock, torch.cuda.device(device):
+        graph = _graphs.pop(key, None)
+        if len(_graphs) == MAX_GRAPHS:
+            oldest = next(iter(_graphs))
+            _graphs[oldest].idle.synchronize()
+            del _graphs[oldest]
+        graph = _graphs[key] = graph or _Graph(prepare, parts, autocast)
+        read = (times, *parts, *graph.operands)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
+            raise ValueError("a CUDA graph gives no gradients: use torch.no_grad(), or graph=False")
+        return graph(parts)

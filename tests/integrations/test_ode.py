@@ -1,16 +1,19 @@
 """`solve`, against torchdiffeq."""
 
-import sys
-import types
+import gc
+import weakref
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchdiffeq import odeint
 
 import fastflow
-from fastflow.integrations import captures
+from fastflow.integrations import ode
 
 NAMES = {"euler": "euler", "heun": "heun2"}
 
@@ -117,86 +120,118 @@ def test_bad_arguments_are_named(changes, message):
         fastflow.solve(**{"f": lambda t, x: x, "x": torch.ones(2), "t": [0, 1]} | changes)
 
 
-def test_what_a_graph_depends_on():
-    net, condition = Field(), torch.ones(2, 3)
+class TracingRecorder:
+    """Like a CUDA graph, a trace runs no Python of the function's and reads tensors in place."""
 
-    def key(times=(0.0, 1.0)):
-        return captures.Reads(partial(lambda t, x: net(t, x) + condition, torch.tensor(times))).key
+    def __init__(self, device):
+        pass
 
-    keys = [key()]
-    condition.mul_(2)  # a graph reads these where they are
-    net.net[0].weight.data.zero_()
-    assert key() == keys[0]
-    keys.append(key((0.0, 2.0)))
-    old, condition = condition, condition.clone()
-    keys.append(key())
-    for change in (net.eval, net.double, lambda: setattr(net, "shift", old)):
-        change()
-        keys.append(key())
-    assert len(set(keys)) == len(keys)
+    def record(self, run):
+        trace = make_fx(lambda: run())()
+        outputs = trace()
+        return lambda: [old.copy_(new) for old, new in zip(outputs, trace(), strict=True)], outputs
 
 
-GAIN = 1.0
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(ode, "_graphs", {})
+    if request.param == "cpu":
+        monkeypatch.setattr(ode, "GPU", "cpu")
+        monkeypatch.setattr(ode, "Recorder", TracingRecorder)
+        monkeypatch.setattr(torch.cuda, "Event", Mock)
+        monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    return request.param
 
 
-def test_a_graph_depends_on_what_helpers_classes_and_modules_hold(monkeypatch):
-    settings, half = types.ModuleType("settings"), torch.tensor(0.5)
-    settings.scale = 1.0
-
-    class Drift:
-        rate = 1.0
-
-        def __call__(self, t, x):
-            return self.drift(x) * half
-
-        def drift(self, x):
-            return GAIN * self.rate * settings.scale * x
-
-    f = Drift()
-    keys = [captures.Reads(f).key]
-    assert captures.Reads(f).key == keys[0]
-    for place, name in ((sys.modules[__name__], "GAIN"), (Drift, "rate"), (settings, "scale")):
-        monkeypatch.setattr(place, name, 2.0)
-        keys.append(captures.Reads(f).key)
-    assert len(set(keys)) == 4
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("solver", NAMES)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_graph_follows_new_states_weights_and_times(solver, autocast):
-    f, kept = Field().cuda(), []
+def test_a_graph_follows_states_and_updates_in_place(device, solver, autocast):
+    net, kept = Field().to(device), []
 
-    def check(t, captures):
-        x, before = torch.randn(5, 3, device="cuda"), f.calls
-        with torch.no_grad(), torch.autocast("cuda", enabled=autocast):
-            ours = fastflow.solve(f, x, t, solver=solver, steps=3, graph=True)
-            assert (f.calls > before) == captures
-            calls = f.calls
-            kept.append((ours, fastflow.solve(f, x, t, solver=solver, steps=3)))
-            f.calls = calls
+    def captures(f=net, t=(0, 1), draws=5, autocast=autocast, **changes):
+        x, before = torch.randn(draws, 3, device=device), net.calls
+        options = {"solver": solver, "steps": 3} | changes
+        with torch.no_grad(), torch.autocast(device, enabled=autocast):
+            ours = fastflow.solve(f, x, t, graph=True, **options)
+            called = net.calls > before
+            kept.append((ours, fastflow.solve(f, x, t, **options)))
+        return called
 
-    check([0, 1], captures=True)
-    check([0, 1], captures=False)
-    f.net[0].weight.data.mul_(2)
-    check([0, 1], captures=False)
-    f.shift = torch.ones(3, device="cuda")
-    check([0, 1], captures=True)
-    check([1, 0.5, 0], captures=True)
+    assert captures() and not captures()
+    net.net[0].weight.data.mul_(2)
+    assert not captures()
+    assert captures(net.forward) and not captures(net.forward)
+    changes = {"t": (1, 0.5), "draws": 4, "autocast": not autocast, "steps": 2, "vmap": True}
+    for name, value in changes.items():
+        assert captures(**{name: value}) and not captures(), name
     for ours, eager in kept:
         torch.testing.assert_close(ours, eager)
 
 
-@pytest.mark.gpu
-def test_a_graph_takes_tuples_and_refuses_gradients():
-    net, x = Field().cuda(), (torch.randn(5, 3, device="cuda"), torch.zeros(5, device="cuda"))
+@torch.no_grad()
+def test_python_values_and_names_are_fixed_until_a_new_function_is_given(device):
+    gain, shift = 2, torch.ones(3, device=device)
+
+    def f(t, x):
+        return gain * shift
+
+    def end(f):
+        return fastflow.solve(f, torch.zeros(3, device=device), [0, 1], graph=True)[-1].tolist()
+
+    assert end(f) == [2] * 3
+    gain, shift = 3, shift * 5
+    litter = [torch.full((3,), 9.0, device=device) for _ in range(100)]  # takes any freed memory
+    assert end(f) == [2] * 3
+    assert end(partial(f)) == [15] * 3
+    del litter
+
+
+@torch.no_grad()
+def test_each_new_lambda_has_its_own_graph_and_few_are_kept(device):
+    x, functions = torch.zeros(1, device=device), weakref.WeakSet()
+
+    def end(slope):
+        functions.add(f := lambda t, x: torch.full_like(x, slope))
+        return fastflow.solve(f, x, [0, 1], graph=True)[-1].item()
+
+    assert [end(slope) for slope in range(12)] == list(range(12))
+    gc.collect()
+    assert len(functions) == ode.MAX_GRAPHS
+
+
+@pytest.mark.parametrize("wrap", [partial, partial(torch.compile, backend="eager", fullgraph=True)])
+@torch.no_grad()
+def test_a_graph_keeps_the_memory_that_it_reads_and_no_intermediates(device, monkeypatch, wrap):
+    if device == "cpu":  # a trace would keep that memory itself
+        monkeypatch.setattr(TracingRecorder, "record", lambda _, run: (Mock(), run()))
+    tensors = [torch.ones(2, device=device) for _ in range(3)]
+    memory = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+
+    def f(t, x):
+        return torch.add(tensors[0], other=tensors[1]) + torch.cat([tensors[2]])
+
+    fastflow.solve(wrap(f), torch.ones(2, device=device), [0, 1], steps=20, graph=True)
+    tensors[0].data = torch.zeros(2, device=device)
+    tensors.clear()
+    assert all(storage() is not None for storage in memory)
+    (graph,) = ode._graphs.values()
+    assert sum(tensor.ndim for tensor in graph.operands) == 4  # those three and the state
+
+
+def test_a_graph_takes_tuples_and_refuses_gradients(device):
+    net = Field().to(device)
+    x = torch.randn(5, 3, device=device), torch.zeros(5, device=device)
 
     def f(t, state):
         return net(t, state[0]), state[0].sum(dim=1)
 
-    with pytest.raises(ValueError, match="no gradients"):
-        fastflow.solve(f, x, [0, 1], graph=True)
     for mode in (torch.inference_mode, torch.no_grad):
         with mode():
             ours = fastflow.solve(f, x, [0, 1], graph=True)
+        with pytest.raises(ValueError, match="no gradients"):
+            fastflow.solve(f, x, [0, 1], graph=True)
     torch.testing.assert_close(ours, fastflow.solve(f, x, [0, 1]))
+    net.requires_grad_(False)
+    torch.testing.assert_close(fastflow.solve(f, x, [0, 1], graph=True), ours)
+    with pytest.raises(ValueError, match="no gradients"):
+        fastflow.solve(f, x, torch.tensor([0.0, 1.0], requires_grad=True), graph=True)
