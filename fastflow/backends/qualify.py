@@ -1,0 +1,118 @@
+"""The checks of the GPU backends, each against the `torch` backend that it replaces."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastflow.backends.base import Backend
+from fastflow.backends.cuda import Cuda
+from fastflow.backends.reference import Reference
+from fastflow.backends.triton import Triton
+from fastflow.common.qualification import Check
+from fastflow.common.qualification.trials import Trial
+from fastflow.head.methods import METHODS
+from fastflow.head.network import Head
+from fastflow.head.program import fold
+from fastflow.head.solvers import schedule
+from fastflow.head.space import Space
+
+_SHARED = ("fastflow.backends.reference", "fastflow.backends.scaling", "fastflow.head")
+_SOURCES = {
+    Cuda: ("fastflow.backends.cuda", "fastflow.cuda_sources", *_SHARED),
+    Triton: ("fastflow.backends.triton", "fastflow.kernels", "triton", *_SHARED),
+}
+# By backend, and then by precision.
+CHECKS: dict[type[Backend], dict[str, Check]] = {
+    b: {
+        p: Check(f"backend {b.name} in {p}", f"{__name__}:trials", sources, (b.name, p))
+        for p in b.precisions
+    }
+    for b, sources in _SOURCES.items()
+}
+TOLERANCE = {"float32": 1e-4, "half": 1e-2}
+
+
+class Job(NamedTuple):
+    sizes: tuple[int, ...]
+    method: str
+    anchored: bool
+    solver: str
+    steps: int
+    n: int
+    load: int  # draws for each of the card's multiprocessors, beside those of one more image
+    shared_noise: bool = True
+    features: int = 512
+    timed: bool = False
+
+
+# The loads reach each size of tile, and the counts of draws end them raggedly, within an image
+# and across images.
+JOBS = (
+    Job((2,), "ccfm", True, "single", 1, n=100, load=0, timed=True),
+    Job((2,), "ccfm", True, "single", 1, n=100, load=600, timed=True),
+    Job((2,), "ccfm", True, "heun", 2, n=100, load=300, timed=True),
+    Job((2, 3, 4), "vp", False, "euler", 3, n=13, load=48, shared_noise=False, features=37),
+    Job((17,), "edm", True, "euler", 2, n=7, load=300, shared_noise=False, features=1280),
+    Job((4, 4, 4), "ve", True, "euler", 2, n=1, load=3, features=33),
+    Job((128,), "ccfm", False, "heun", 1, n=101, load=101, features=1),
+)
+
+
+def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
+    backend = next(b for b in CHECKS if b.name == name)
+    processors = 0
+    if device.type == "cuda":
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+    for job in JOBS:
+        space, method = Space(job.sizes), METHODS[job.method](job.anchored)
+        head = randomise(Head(job.features, space, method, "both"))
+        program = fold(head, schedule(method, job.solver, job.steps, max(job.sizes)))
+        images = job.load * processors // job.n + 1
+        features = torch.randn(images, job.features).relu().to(device)
+        logits = 2 * torch.randn(images, space.width).to(device)
+        noise = torch.randn(images, job.n, space.width).to(device)
+        inputs = features, logits, noise[0] if job.shared_noise else noise
+        yield Trial(
+            f"{images} × {job.n} draws, {'+'.join(map(str, job.sizes))} classes, "
+            f"{job.method}, {job.solver}",
+            partial(_run, backend(program, device, precision), *inputs),
+            _run(Reference(program, device, "float64"), *(t.double() for t in inputs)),
+            TOLERANCE[precision],
+            partial(_run, Reference(program, device, "float32"), *inputs) if job.timed else None,
+        )
+
+
+def _run(backend: Backend, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    return backend.run(*inputs)[:2]
+
+
+@torch.no_grad()
+def randomise(head: Head, seed: int = 0) -> Head:
+    """Give every weight a value, and BatchNorm the statistics of the head's own activations.
+
+    A new head outputs 0, which hides any bug.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    normal = partial(torch.randn, generator=generator)
+    norms = [module for module in head.modules() if isinstance(module, nn.BatchNorm1d)]
+    for layer in (head.feature_gates, head.time_gates, head.out):
+        layer.weight.copy_(normal(layer.weight.shape) * 0.5 / layer.in_features**0.5)
+        layer.bias.copy_(0.1 * normal(layer.out_features))
+    for norm in (head.feature_norm, *norms):
+        norm.weight.copy_(1 + 0.1 * normal(norm.weight.shape))
+        norm.bias.copy_(0.1 * normal(norm.bias.shape))
+    head.temperature.copy_(1.3 + 0.1 * torch.arange(len(head.temperature)))
+
+    rows, space = 256, head.space
+    level = head.method.training_levels(torch.rand(rows, 1, generator=generator))
+    prior = space.softmax(2 * normal(rows, space.width))
+    x, _ = head.method.corrupt(space.to_state(prior), level, normal(2, rows, space.width))
+    for norm in norms:
+        norm.momentum = 1.0
+    head.train()(x, level, normal(rows, head.feature_width), prior)
+    for norm in norms:
+        norm.momentum = 0.1
+    return head.eval()
