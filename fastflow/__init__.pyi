@@ -3,10 +3,10 @@
 from .audit.predictions import evaluate_predictions as evaluate_predictions
 from .audit.report import Report as Report
 from .bulk.predict import predict as predict
-from .engines.runner import optimize as optimize
 from .faircal import FairCal as FairCal
 from .inference.calibrate import calibrate as calibrate
 from .inference.evaluate import evaluate as evaluate
+from .inference.optimize import optimize as optimize
 from .inference.quantize import quantize as quantize
 from .inference.sample import sample as sample
 from .inference.sample import sample_features as sample_features

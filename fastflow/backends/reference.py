@@ -95,6 +95,10 @@ class Reference(Backend):
                     total[i] += (averaged + 0 * draws[i, j]).sum(dim=1)
         return draws, total / n, total.is_cpu and not total.isfinite().all()
 
+    def evaluations(self, images: int, n: int) -> int:
+        """How many times `run` goes through the network."""
+        return len(self.table) * -(-images // max(1, self.rows // n)) * -(-n // self.rows)
+
     def solve(self, field: Field, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         """The draws, and the posterior at the first evaluation."""
         states = evaluations(field, noise, self.table)

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastflow.engines.runner import Runner
-from fastflow.inference.sample import summariser
+from fastflow.inference.job import Job
 from fastflow.inputs.images import decode_files, read_ahead
 from fastflow.model.model import Model
 
@@ -28,8 +27,8 @@ def column_types(model: Model, **options: Any) -> dict[str, type]:
     """From one made-up answer, which also refuses bad options before any image is read."""
     if model.classifier is None or model.preprocess is None:
         raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
-    widths = (model.measured_head().feature_width, model.space.width)
-    result = summariser(model, **options)(*(torch.zeros(1, width) for width in widths))
+    widths = (model.head.feature_width, model.space.width)
+    result = Job(model, **options)(*(torch.zeros(1, width) for width in widths))
     if model.calibration and not result.calibration:
         warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
     return {name: type(cells[0]) for name, cells in result.columns().items()}
@@ -40,9 +39,8 @@ def answers(
 ) -> Generator[Answers, None, None]:
     """For the files in order, a batch at a time. The options are `sample`'s."""
     assert model.preprocess is not None
-    draw, done = summariser(model, **options), 0
-    how = {name: options[name] for name in ("backend", "precision") if name in options}
-    runner = Runner(model, len(paths), **how)
+    job, done = Job(model, **options), 0
+    runner = job.runner(len(paths))
     none = [torch.empty(0, width) for width in (model.head.feature_width, model.space.width)]
     read = partial(decode_files, preprocess=model.preprocess, pinned=runner.on_gpu and not workers)
     for pixels, errors in read_ahead(read, paths, runner.size, workers):
@@ -52,7 +50,7 @@ def answers(
         good = np.isfinite(both.cpu().numpy()).all(axis=1)
         if not good.all():
             features, logits = features[good], logits[good]
-        found = draw(features, logits).columns()
+        found = job(features, logits).columns()
         rows, usable, table = zip(*found.values(), strict=True), iter(good), []
         for i, error in enumerate(errors):
             row = next(rows) if error is None and next(usable) else (None,)

@@ -14,7 +14,7 @@ from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk.journal import journal_for
 from fastflow.common.files import atomic, refuse_existing, refuse_input
 from fastflow.common.labels import listed
-from fastflow.inference.sample import weight_digests
+from fastflow.inference.job import Job
 from fastflow.inputs import tables, writers
 from fastflow.inputs.datasets import Location
 from fastflow.inputs.images import as_items
@@ -128,6 +128,8 @@ def _list_files(
 
 
 def _job(model: Model, paths: Sequence[str], options: Mapping[str, Any]) -> str:
-    weights = weight_digests(model, options.get("precision", "auto"))
+    weights = Job(
+        model, precision="int8" if options.get("precision") == "int8" else "auto"
+    ).digests()
     parts = (__version__, describe(model), model.calibration, weights, sorted(options.items()))
     return hashlib.sha256(ascii((parts, Path.cwd(), paths)).encode()).hexdigest()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
-Encoded = tuple[Tensor, ...]  # features and logits; from a CUDA graph, maybe the head's output too
 Shape = tuple[int, ...]  # of one image
 
 # How far an engine may be from the classifier, as a share of the size of its output. Both are
@@ -21,9 +21,13 @@ HEADROOM = 32
 
 
 class Engine(Protocol):
-    """One way to run a classifier, on what `read_batch` gives. Several threads may call it."""
+    """One way to run a classifier, on what `read_batch` gives. Several threads may call it.
 
-    name: str
+    It raises OverflowError for a batch that its precision cannot hold.
+    """
+
+    @property
+    def name(self) -> str: ...
 
     def __call__(self, pixels: Tensor) -> Encoded: ...
 

@@ -5,7 +5,8 @@ They lean towards waiting: the rates are those of fast hardware.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import add
 from typing import Any
 
 import torch
@@ -22,18 +23,32 @@ CHECK_IMAGES = 10
 
 
 @dataclass(frozen=True)
+class Load:
+    images: int = 0
+    batches: int = 0
+    calls: int = 0
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(*map(add, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
 class Rates:
+    """Of one thread of a CPU, or of one multiprocessor of a GPU."""
+
     multiply_adds: float  # each second, in eager torch
     values: float  # that layers write each second
     saved: float  # the share of that time that the faster engine saves
     operation: float  # seconds of Python and launching that it saves for each operation
+    checksum: float  # seconds for each weight that it adds to a call
     start: float  # seconds to prepare: for imports, for each operation and for each weight
     per_operation: float
     per_weight: float
 
 
-CPU_THREAD = Rates(85e9, 0.7e9, 0.45, 10e-6, 0.15, 0.5e-3, 25e-9)
-GPU = Rates(100e12, 100e9, 0.5, 15e-6, 3.0, 15e-3, 2e-9)
+CPU = Rates(85e9, 0.7e9, 0.45, 10e-6, 0.15e-9, 0.15, 0.5e-3, 25e-9)
+# The first two give the 5.8 ms that an H100 takes for a ResNet-18 and 256 images of 224 px.
+GPU = Rates(1.5e12, 1.4e9, 0.5, 15e-6, 0.0, 0.2, 4e-3, 2e-9)
 USEFUL_THREADS = 16  # eager torch gains little from more
 
 
@@ -47,7 +62,11 @@ class Work(TorchFunctionMode):
         with self:
             TorchEngine(model)(image)
         self.weights = sum(weight.numel() for weight in model.require_classifier().parameters())
-        self.on_cpu = model.device.type == "cpu"
+        if model.device.type == "cuda":
+            card = torch.cuda.get_device_properties(model.device)
+            self.rates, self.units = GPU, card.multi_processor_count
+        else:
+            self.rates, self.units = CPU, min(torch.get_num_threads(), USEFUL_THREADS)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -59,11 +78,14 @@ class Work(TorchFunctionMode):
             self.multiply_adds += output.numel() * args[1].numel() // len(args[1])
         return output
 
-    def pays(self, images: int, batches: int) -> bool:
+    def pays(self, load: Load) -> bool:
         """Whether the faster engine would save more on this much work than it costs to prepare."""
-        rates = CPU_THREAD if self.on_cpu else GPU
-        threads = min(torch.get_num_threads(), USEFUL_THREADS) if self.on_cpu else 1
-        image = (self.multiply_adds / rates.multiply_adds + self.values / rates.values) / threads
-        saving = images * image * rates.saved + batches * self.operations * rates.operation
+        rates = self.rates
+        image = (self.multiply_adds / rates.multiply_adds + self.values / rates.values) / self.units
+        saving = (
+            load.images * image * rates.saved
+            + load.batches * self.operations * rates.operation
+            - load.calls * self.weights * rates.checksum
+        )
         fixed = rates.start + self.operations * rates.per_operation
         return saving > fixed + self.weights * rates.per_weight + CHECK_IMAGES * image

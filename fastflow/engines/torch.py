@@ -1,31 +1,33 @@
 """Engine `torch`: the classifier as it is."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastflow.engines.base import HEADROOM, NARROW, Encoded, Shape, Unfit, check, probes
+from fastflow.engines.base import HEADROOM, NARROW, Shape, Unfit, check, probes
+from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
 
+@dataclass(frozen=True)
 class TorchEngine:
-    name = "torch"
-
-    def __init__(self, model: Model, half: bool = False) -> None:
-        self.model, self.half = model, half
+    name: ClassVar[str] = "torch"
+    model: Model
+    half: bool = False
 
     def __call__(self, pixels: Tensor) -> Encoded:
         model = self.model
         # The caller's autocast is set aside, since the other engines would not follow it.
         with torch.no_grad(), torch.autocast(model.device.type, torch.float16, self.half):
-            parts = [
-                model.encode(model.prepare(part))
-                for part in pixels.split(model.batch_size(pixels.shape[1:]))
-            ]
-        return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+            parts = pixels.split(model.batch_size(pixels.shape[1:]))
+            found = Encoded.join(model.encode(model.prepare(part)) for part in parts)
+        if self.half and not all(tensor.isfinite().all() for tensor in found):
+            raise OverflowError("the classifier overflowed")
+        return found
 
 
 class _Peak(TorchFunctionMode):
@@ -48,7 +50,7 @@ def holds_in_half(model: Model, shape: Shape) -> bool:
         with _Peak() as peak:
             right = TorchEngine(model)(pixels)
         check(model, TorchEngine(model, half=True), pixels, right, NARROW)
-    except (Unfit, RuntimeError):
+    except (Unfit, OverflowError, RuntimeError):
         return False
     # cuDNN's fused ReLU may turn an overflow's NaN into 0, so there must be none to find.
     return peak.largest * HEADROOM < torch.finfo(torch.float16).max

@@ -1,6 +1,7 @@
-"""Features and logits that come from outside."""
+"""Features and logits: what the head takes."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,19 @@ from fastflow.common.tensors import as_tensor
 from fastflow.head.network import Head
 
 
-def as_rows(head: Head, features: Any, logits: Any) -> tuple[Tensor, Tensor]:
+class Encoded(NamedTuple):
+    """What a classifier makes of a batch of images."""
+
+    features: Tensor  # [images, width]
+    logits: Tensor  # [images, state]
+
+    @classmethod
+    def join(cls, parts: Iterable["Encoded"]) -> "Encoded":
+        first, *rest = parts
+        return cls(*map(torch.cat, zip(first, *rest, strict=True))) if rest else first
+
+
+def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
     """[images, width] features and [images, state] logits. Their values are not read."""
     if not isinstance(features, Tensor):
         features = as_tensor(np.asarray(features))
@@ -24,7 +37,7 @@ def as_rows(head: Head, features: Any, logits: Any) -> tuple[Tensor, Tensor]:
     logits = head.visible(head.space.widen(logits))
     if features.shape[0] != logits.shape[0]:
         raise ValueError(f"there are {len(features)} rows of features but {len(logits)} of logits")
-    return features, logits
+    return Encoded(features, logits)
 
 
 def check_values(head: Head, features: Tensor, logits: Tensor, first: int = 0) -> None:

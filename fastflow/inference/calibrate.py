@@ -10,8 +10,8 @@ import numpy as np
 from fastflow.common import thresholds
 from fastflow.common.thresholds import COVERAGE, Calibration
 from fastflow.inference.digests import MAX_SHARED
+from fastflow.inference.job import Job, require_model
 from fastflow.inference.labelled import observe
-from fastflow.inference.sample import draw_features, weight_digests
 from fastflow.inputs.datasets import Location
 from fastflow.model.model import Model
 from fastflow.sampler.options import Options
@@ -58,9 +58,11 @@ def calibrate(
         if not (0 < value < 1 or (name, value) == ("coverage", 1)):
             raise ValueError(f"{name} must lie between 0 and 1, not {value!r}")
     solver = solver or ("heun" if score in FROM_DRAWS else None)
-    options = Options.resolve(model.method, None, n, solver, steps, seed)
+    # Not the options of an earlier calibration, which `Job` would start from.
+    options = Options.resolve(require_model(model).method, None, n, solver, steps, seed)
+    job = Job(model, *options, precision=precision)
 
-    seen = observe(model, data, label, file, root, progress=progress, precision=precision)
+    seen = observe(job, data, label, file, root, progress=progress)
     # val is fair for a coverage, which uses no label. Training images look surer than new ones.
     used = seen.among(model, ["train", "val"] if risk is not None else ["train"])
     if used.any():
@@ -72,15 +74,7 @@ def calibrate(
             )
         warnings.warn(f"{message}, and are left out", stacklevel=2)
 
-    result = draw_features(
-        model,
-        seen.features,
-        seen.logits,
-        options,
-        precision=precision,
-        keep_draws=False,
-        score=score,
-    )
+    result = job(seen.features, seen.logits, score)
     scores = result.score(score).reshape(len(used), -1).double().cpu().numpy()
     wrong = (result.labels.reshape(len(used), -1).cpu() != seen.labels).numpy()
     found, counts, rates = [], [], []
@@ -103,6 +97,6 @@ def calibrate(
             warnings.warn(f"{tied}, so the threshold accepts {rates[-1]:.1%}", stacklevel=2)
     kept = [None if threshold == -math.inf else threshold for threshold in found]
     model.calibration = Calibration(
-        score, kept, options._asdict(), target, counts, rates, weight_digests(model, precision)
+        score, kept, options._asdict(), target, counts, rates, job.digests()
     )
     return model.calibration

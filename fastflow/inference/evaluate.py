@@ -16,8 +16,8 @@ from fastflow.audit.tally import Predictions
 from fastflow.common.labels import listed, spelling
 from fastflow.common.thresholds import COVERAGE
 from fastflow.head.network import is_untrained
+from fastflow.inference.job import Job
 from fastflow.inference.labelled import GroupColumns, Observed, observe, with_groups
-from fastflow.inference.sample import summariser
 from fastflow.inputs.datasets import Attributes, Location, label_columns
 from fastflow.inputs.images import read_batch
 from fastflow.model.model import Model
@@ -65,14 +65,11 @@ def evaluate(
         auditor.positive_class(attribute, classes)
     # Every table is read first, so that a mistake in the last does not wait for the others.
     sets = {n: with_groups(d, columns, groups, file, root) for n, d in named_sets(data).items()}
-    sections, summarise = [], summariser(model, **options)
-    how = {name: options[name] for name in ("backend", "precision") if name in options}
+    sections, job = [], Job(model, **options)
     for name, (source, cells) in sets.items():
-        seen = observe(
-            model, source, columns, file, root, progress=progress, attributes=attributes, **how
-        )
+        seen = observe(job, source, columns, file, root, progress=progress, attributes=attributes)
         seen.check_groups(cells)
-        result = summarise(seen.features, seen.logits)
+        result = job(seen.features, seen.logits)
         for i, (attribute, column) in enumerate(zip(attributes, columns, strict=True)):
             rows = np.flatnonzero(seen.labels[:, i] >= 0)
             if not len(rows):
@@ -85,10 +82,12 @@ def evaluate(
             section.notes.extend(_notes(model, seen, len(rows)))
             _add_thumbnails(section, model, seen, systems["head"], rows, thumbnails)
             sections.append(section)
+    made = seen.runner.sign(result.provenance) if seen.runner else result.provenance
     about = {
         "method": model.method.name,
         "anchored": model.method.anchored,
-        **vars(result.settings) | seen.made,
+        "precision": made.precision,
+        **vars(made),
     }
     return Report(sections, about | {"resamples": resamples})
 

@@ -16,6 +16,7 @@ from fastflow.head.network import Head
 from fastflow.head.rows import as_rows, check_values
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import encode_set
+from fastflow.inference.job import Job
 from fastflow.inputs.datasets import (
     Attributes,
     LabelledImages,
@@ -36,7 +37,7 @@ class Observed:
     labels: Tensor  # [images, attributes]
     digests: Tensor
     images: LabelledImages | None
-    made: dict[str, str]  # the classifier's engine and precision
+    runner: Runner | None  # that ran the classifier
 
     def check_groups(self, cells: Mapping[str, Sequence[str]]) -> None:
         count = len(self.labels)
@@ -49,7 +50,7 @@ class Observed:
 
 
 def observe(
-    model: Model,
+    job: Job,
     data: object,
     label: str | Sequence[str] | None,
     file: str | None,
@@ -57,22 +58,21 @@ def observe(
     *,
     progress: bool,
     attributes: Attributes | None = None,
-    backend: str = "auto",
-    precision: str = "auto",
 ) -> Observed:
     """`attributes` are the ones that the data has labels for: by default, all the model's."""
+    model = job.model
     attributes = attributes or model.attributes
     if is_arrays(data):
-        if precision == "int8":
+        if job.precision.classifier == "int8":
             raise ValueError('"int8" is a precision of the classifier, so it needs images')
-        features, logits, labels = labelled_rows(model.measured_head(), attributes, "data", data)
-        observed = Observed(features, logits, labels, row_digests(features, logits), None, {})
+        features, logits, labels = labelled_rows(model.head, attributes, "data", data)
+        observed = Observed(features, logits, labels, row_digests(features, logits), None, None)
     else:
         images = LabelledImages(data, attributes, label, file, root)
-        runner = Runner(model, images.count or 0, precision, backend)
+        runner = job.runner(images.count or 0)
         found = encode_set(model, images, runner, progress=progress)
         observed = Observed(
-            found.features[0], found.logits[0], found.labels, found.digests, images, runner.made
+            found.features[0], found.logits[0], found.labels, found.digests, images, runner
         )
     check_values(model.head, observed.features, observed.logits)
     return observed

@@ -14,11 +14,10 @@ from fastflow.engines import onnxruntime
 from fastflow.engines.base import first_line
 from fastflow.engines.onnxruntime.int8 import quantise
 from fastflow.inference.batches import in_order
+from fastflow.inference.job import Job
 from fastflow.inference.labelled import GroupColumns, observe, with_groups
-from fastflow.inference.sample import summariser
 from fastflow.inputs.datasets import LabelledImages, Location, label_columns
 from fastflow.inputs.images import read_batch
-from fastflow.model.int8 import Quantised
 from fastflow.model.model import Model
 
 RANGE_IMAGES = 128  # that set each activation's range; more would only add outliers to it
@@ -50,9 +49,11 @@ def quantize(
     source, cells = with_groups(data, columns, groups, file, root)
 
     def labels(precision: str) -> tuple[np.ndarray, np.ndarray]:
-        seen = observe(model, source, columns, file, root, progress=progress, precision=precision)
+        seen = observe(
+            Job(model, precision=precision), source, columns, file, root, progress=progress
+        )
         seen.check_groups(cells)
-        result = summariser(model)(seen.features, seen.logits)
+        result = Job(model)(seen.features, seen.logits)
         return result.labels.reshape(seen.labels.shape).numpy(), seen.labels.numpy()
 
     before, truth = labels("float32")
@@ -64,7 +65,7 @@ def quantize(
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"this classifier has no int8 form: {first_line(error)}") from error
     batches = (model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH))
-    model.quantised = Quantised(model, quantise(graph, batches), shape)
+    model.keep_int8(quantise(graph, batches), shape)
     after, _ = labels("int8")
 
     rows = []

@@ -52,7 +52,7 @@ def trajectories_features(
     """The paths that end in `sample_features`'s draws under the same options."""
     if solver not in ("euler", "heun"):
         raise ValueError(f'a path needs solver="euler" or "heun", not {solver!r}')
-    head, device, classes = model.measured_head(), model.device, max(model.space.sizes)
+    head, device, classes = model.head, model.device, max(model.space.sizes)
     features, logits = (t.detach().to(device).float() for t in as_rows(head, features, logits))
     check_values(head, features, logits)
     n, steps = positive_integer("n", n), positive_integer("steps", steps, MAX_STEPS)

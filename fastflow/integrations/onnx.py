@@ -25,7 +25,7 @@ from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
 from fastflow.head.rows import as_rows
 from fastflow.head.solvers import Schedule, schedule
-from fastflow.inference.sample import draw_features
+from fastflow.inference.job import Job
 from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.model.model import Model
 from fastflow.sampler.options import Options
@@ -65,12 +65,12 @@ class _Whole(nn.Module):
 
 
 def _like(result: Result, probs: Tensor, draws: Tensor) -> Result:
-    return Result(result.attributes, result.settings, result.decision, probs, draws, None, {})
+    return Result(result.attributes, result.provenance, result.decision, probs, draws, None, {})
 
 
 def _outputs(result: Result) -> dict[str, Tensor]:
     names = ["probs", "labels", "confidence", "draws"]
-    names += ["votes"] * result.settings.spread + ["accepted"] * bool(result.calibration)
+    names += ["votes"] * result.provenance.spread + ["accepted"] * bool(result.calibration)
     return {name: getattr(result, name) for name in names}
 
 
@@ -108,8 +108,9 @@ def export(
         plain = copy.deepcopy(model).to("cpu", torch.float32)
     inputs = _examples(plain, images, head_only)
     features, logits = inputs.values() if head_only else _encode(plain, inputs["images"])
-    expected = draw_features(plain, features, logits, options, backend="torch", precision="float32")
-    expected.decision = draw_features(model, features[:0], logits[:0], options).decision
+    exact = Job(plain, *options, backend="torch", precision="float32", keep_draws=True)
+    expected = exact(features, logits)
+    expected.decision = Job(model, *options).decision
     if model.calibration and not expected.calibration:
         warnings.warn(f"the file has no output `accepted`, as {expected.decision}", stacklevel=2)
 
@@ -146,7 +147,7 @@ def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str,
     preprocess = model.preprocess
     own = None if images is None else read_batch(as_items(images), preprocess).cpu()
     if head_only:
-        generator, head = torch.Generator().manual_seed(0), model.measured_head()
+        generator, head = torch.Generator().manual_seed(0), model.head
         widths = (head.feature_width, model.space.width)
         rows = [torch.randn(PROBES, width, generator=generator, device="cpu") for width in widths]
         if own is not None:

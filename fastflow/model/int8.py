@@ -1,44 +1,36 @@
 """What a model keeps of its classifier's 8-bit form."""
 
 import hashlib
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from fastflow.common.weight_cache import weight_digest
 
-if TYPE_CHECKING:
-    from fastflow.model.model import Model
+class Identity(NamedTuple):
+    """What tells one classifier from another."""
+
+    digest: str  # of its weights, which say nothing of its activations and hooks
+    outputs: Tensor  # for one fixed image
+    exact: bool  # not on a GPU, with its TF32
 
 
 class Quantised:
-    """An int8 graph, and what is known of the classifier that it stands for."""
+    """An int8 graph, and the classifier that it stands for."""
 
-    def __init__(self, model: "Model", graph: bytes, shape: tuple[int, ...]) -> None:
-        self.graph, self.shape, self.digest = graph, shape, hashlib.sha1(graph).hexdigest()
-        self.weights = weight_digest(model.require_classifier(), model)
-        self.outputs = self._outputs(model)
+    def __init__(self, graph: bytes, shape: tuple[int, ...], source: Identity) -> None:
+        self.graph, self.shape, self.source = graph, shape, source
+        self.digest = hashlib.sha1(graph).hexdigest()
 
-    def _outputs(self, model: "Model") -> Tensor:
-        """Equal weights say nothing of activations and hooks."""
-        image = torch.rand(1, *self.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
-            return torch.cat(model.encode(image.to(model.device)), dim=1).float().cpu()
-
-    def stands_for(self, model: "Model") -> bool:
-        if weight_digest(model.require_classifier(), model) != self.weights:
+    def stands_for(self, classifier: Identity) -> bool:
+        ours, theirs = self.source.outputs, classifier.outputs
+        if classifier.digest != self.source.digest or ours.shape != theirs.shape:
             return False
-        outputs = self._outputs(model)
-        # Looser for a model that has moved to a GPU, and its TF32.
-        near = 1e-4 if model.device.type == "cpu" else 1e-2
-        same_shape = outputs.shape == self.outputs.shape
-        return same_shape and bool((outputs - self.outputs).norm() <= near * outputs.norm())
+        return bool((ours - theirs).norm() <= (1e-4 if classifier.exact else 1e-2) * theirs.norm())
 
-    def graph_for(self, model: "Model", shape: tuple[int, ...]) -> bytes:
+    def graph_for(self, classifier: Identity, shape: tuple[int, ...]) -> bytes:
         import onnx
 
-        if not self.stands_for(model):
+        if not self.stands_for(classifier):
             raise ValueError("the classifier has changed since it was quantized: quantize it again")
         if shape != self.shape:
             raise ValueError(f"int8 is calibrated for images of shape {list(self.shape)} alone")

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from fastflow.classifier.features import (
     unwrap,
 )
 from fastflow.classifier.preprocessing import from_fields, resolve_preprocess
-from fastflow.common import weight_cache
+from fastflow.classifier.shapes import usual_shapes
 from fastflow.common.checks import (
     MAX_FEATURE_WIDTH,
     MAX_INPUT_SIDE,
@@ -35,17 +35,21 @@ from fastflow.common.checks import (
 )
 from fastflow.common.labels import Classes, name_attributes
 from fastflow.common.thresholds import Calibration
+from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.common.weights import load_weights, plain_name
 from fastflow.head.methods import METHODS
 from fastflow.head.network import CONDITIONINGS, Head
-from fastflow.head.rows import as_rows
+from fastflow.head.rows import Encoded, as_rows
 from fastflow.head.space import Space
 from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model.format import MISFIT, describe_classifier, read, restore_classifier, write
-from fastflow.model.int8 import Quantised
+from fastflow.model.int8 import Identity, Quantised
 from fastflow.sampler.log_probs import is_transformed, log_probs
 from fastflow.sampler.options import Options
+
+# A card with less memory than this takes half a batch, or a quarter, and so on.
+FULL_BATCH_MEMORY = 20 * 2**30
 
 
 class Model(nn.Module):
@@ -67,9 +71,9 @@ class Model(nn.Module):
             the input of the layer that makes the logits.
         probe: Whether the classifier is an encoder, whose logits `fit` supplies with a linear
             probe. By default, whether it is a library's model with no classification layer.
+        feature_width: The number of features. It is measured on a blank image, so it is needed
+            only for a `feature_layer` with no `preprocess`, if no image of a usual size fits.
     """
-
-    head: Head
 
     def __init__(
         self,
@@ -82,6 +86,7 @@ class Model(nn.Module):
         preprocess: object = None,
         feature_layer: str | None = None,
         probe: bool | None = None,
+        feature_width: int | None = None,
     ) -> None:
         super().__init__()
         survive_forks()
@@ -112,15 +117,21 @@ class Model(nn.Module):
         self.seen = {
             name: torch.empty(0, dtype=torch.int64, device="cpu") for name in ("train", "val")
         }
-        self.preprocess: Preprocess | None = None
         # It takes the classifier's place, and so its mode.
         self.training = classifier is not None and classifier.training
         self.classifier = classifier
+        self.preprocess: Preprocess | None = None
         if classifier is not None:
-            self._attach(classifier, resolve_preprocess(preprocess, classifier), bool(probe))
+            self.preprocess = resolve_preprocess(preprocess, classifier)
+            feature_width = self._attach(classifier, bool(probe), feature_width)
+        width = positive_integer("the feature width", feature_width, MAX_FEATURE_WIDTH)
+        # A model that is made inside inference_mode must still have weights that can be trained.
+        with torch.inference_mode(False):
+            self.head = Head(width, self.space, self.method, conditioning).to(self.device).eval()
 
-    def _attach(self, classifier: nn.Module, preprocess: Preprocess | None, probe: bool) -> None:
-        self.preprocess = preprocess
+    def _attach(self, classifier: nn.Module, probe: bool, width: int | None) -> int:
+        """Find where the features are read, and return their width."""
+        preprocess = self.preprocess
         if preprocess:
             check_limit("the input's side", max(preprocess.size), MAX_INPUT_SIDE)
             check_limit("the side to resize to", np.max(preprocess.resize or 0), MAX_RESIZE_SIDE)
@@ -134,13 +145,25 @@ class Model(nn.Module):
                 self.classifier = classifier = Probed(classifier, self.space.width, preprocess)
         if self.feature_layer is None:
             self._layer, width = final_layer(classifier, self.space)
-            self.add_head(width)
         else:
             check_layer(classifier, self.feature_layer)
             self._layer = self.feature_layer
         if preprocess:
-            with torch.no_grad(), _on_blank_image(preprocess):
-                self.encode(torch.zeros(1, preprocess.channels, *preprocess.size).to(self.device))
+            with _on_blank_image(preprocess):
+                return self._width_for((preprocess.channels, *preprocess.size))
+        if width is not None:
+            return width
+        for shape in usual_shapes(classifier):
+            with suppress(RuntimeError, AssertionError):
+                return self._width_for(shape)
+        raise ValueError(
+            f"the width of the layer {self.feature_layer!r} cannot be measured, as the classifier "
+            "takes no image of a usual size: pass preprocess= or feature_width="
+        )
+
+    @torch.no_grad()
+    def _width_for(self, shape: Sequence[int]) -> int:
+        return self.encode(torch.zeros(1, *shape, device=self.device)).features.shape[1]
 
     @classmethod
     def from_features(
@@ -153,9 +176,8 @@ class Model(nn.Module):
         conditioning: str = "both",
     ) -> "Model":
         """The head alone, for features and logits that come from anywhere."""
-        model = cls(None, classes, method=method, anchored=anchored, conditioning=conditioning)
-        model.add_head(width)
-        return model
+        options: dict[str, Any] = {"anchored": anchored, "conditioning": conditioning}
+        return cls(None, classes, method=method, feature_width=width, **options)
 
     @property
     def classes(self) -> list[str] | dict[str, list[str]]:
@@ -179,9 +201,8 @@ class Model(nn.Module):
         """
         if logits is None:
             inputs, logits = self.encode(self._as_batch(inputs), training=None)
-        head = self.measured_head()
         options = Options.resolve(self.method, self.calibration, None, None, None, None)
-        return log_probs(head, *as_rows(head, inputs, logits), options, self.training)
+        return log_probs(self.head, *as_rows(self.head, inputs, logits), options, self.training)
 
     def _as_batch(self, images: Images) -> Tensor:
         self.require_classifier()
@@ -195,12 +216,12 @@ class Model(nn.Module):
         """Write the model and its card. If that fails, a model already there stays whole."""
         tensors = self.state_dict() | {f"seen.{name}": rows for name, rows in self.seen.items()}
         int8, classifier = self.quantised, self.classifier
-        if int8 and int8.stands_for(self):
+        if int8 and int8.stands_for(self._identity(int8.shape)):
             tensors["int8.graph"] = torch.frombuffer(bytearray(int8.graph), dtype=torch.uint8)
             tensors["int8.shape"] = torch.tensor(int8.shape, device="cpu")
         recipe = None if classifier is None else describe_classifier(classifier, self.preprocess)
         fields = describe(self) | {
-            "feature_width": self.measured_head().feature_width,
+            "feature_width": self.head.feature_width,
             "classifier": recipe,
             "calibration": self.calibration and dataclasses.asdict(self.calibration),
         }
@@ -210,38 +231,39 @@ class Model(nn.Module):
         for name, digests in (("train", train), ("val", val)):
             self.seen[name] = torch.cat([self.seen[name], digests]).unique()
 
-    def add_head(self, width: int) -> None:
-        width = positive_integer("the feature width", width)
-        check_limit("the feature width", width, MAX_FEATURE_WIDTH)
-        # A first call inside inference_mode must still make weights that can be trained.
-        with torch.inference_mode(False):
-            self.head = (
-                Head(width, self.space, self.method, self.conditioning).to(self.device).eval()
-            )
-
-    def measured_head(self) -> Head:
-        head = self._modules.get("head")
-        if not isinstance(head, Head):
-            raise ValueError(
-                f"the width of the layer {self.feature_layer!r} is not known until the model has "
-                "seen an image: pass preprocess= to Model, or call fit or sample first"
-            )
-        return head
-
     def require_classifier(self) -> nn.Module:
         if self.classifier is None:
             raise ValueError("this model has no classifier: use fit_features and sample_features")
         return self.classifier
 
-    def encode(self, batch: Tensor, *, training: bool | None = False) -> tuple[Tensor, Tensor]:
+    def classifier_cache(self) -> WeightCache:
+        return weight_cache(self.require_classifier(), self)
+
+    def keep_int8(self, graph: bytes, shape: tuple[int, ...]) -> None:
+        """Take `graph` as the 8-bit form of the classifier as it is now."""
+        self.quantised = Quantised(graph, shape, self._identity(shape))
+
+    def int8_graph(self, shape: tuple[int, ...]) -> bytes:
+        if self.quantised is None:
+            raise ValueError(
+                'precision="int8" needs calibrating on your images first: run fastflow.quantize '
+                "(fastflow quantize)"
+            )
+        return self.quantised.graph_for(self._identity(self.quantised.shape), shape)
+
+    def _identity(self, shape: tuple[int, ...]) -> Identity:
+        image = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            outputs = torch.cat(self.encode(image.to(self.device)), dim=1).float().cpu()
+        return Identity(self.classifier_cache().digest(), outputs, self.device.type == "cpu")
+
+    def encode(self, batch: Tensor, *, training: bool | None = False) -> Encoded:
         """The features and logits of a preprocessed batch. None leaves the mode as it is."""
         at_input = self.feature_layer is None
         features, logits = run_tapped(
             self.require_classifier(), batch, self._layer, at_input=at_input, training=training
         )
-        if "head" not in self._modules:
-            self.add_head(features.shape[1])
-        return features, self.space.widen(logits)
+        return Encoded(features, self.space.widen(logits))
 
     def prepare(self, batch: Tensor) -> Tensor:
         """What `read_batch` gives, as the classifier's input."""
@@ -253,16 +275,11 @@ class Model(nn.Module):
     def batch_size(self, shape: Sequence[int] | None = None) -> int:
         """For images of this shape: by default, the one that preprocessing makes."""
         usual = (3, *(self.preprocess.size if self.preprocess else (112, 112)))
-        return batch_size_for(max(1, math.prod(shape or usual)), self.device)
-
-    def _apply(self, *arguments: Any, **options: Any) -> "Model":
-        # Copies of the weights must not stay on the device that the model leaves.
-        addresses = [weight.data_ptr() for weight in self.parameters()]
-        super()._apply(*arguments, **options)
-        if addresses != [weight.data_ptr() for weight in self.parameters()]:
-            for module in (self, *self.children()):
-                weight_cache.latest.pop(module, None)
-        return self
+        size = batch_size_for(max(1, math.prod(shape or usual)), device := self.device)
+        if device.type != "cuda":
+            return size
+        memory = torch.cuda.get_device_properties(device).total_memory
+        return max(1, size >> max(0, math.ceil(math.log2(FULL_BATCH_MEMORY / memory))))
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -305,7 +322,7 @@ def load(
             check_limit(
                 "the size of int8's input", math.prod(shape.tolist()), 3 * MAX_INPUT_SIDE**2
             )
-            model.quantised = Quantised(model, graph.numpy().tobytes(), tuple(shape.tolist()))
+            model.keep_int8(graph.numpy().tobytes(), tuple(shape.tolist()))
     except recipes.FAILURES as error:
         cause = f"a field is missing: {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {path}: {cause}") from error
@@ -323,7 +340,7 @@ def _assemble(
     check_limit("the feature width", width, MAX_FEATURE_WIDTH)
     if weights["head.feature_norm.weight"].shape != (width,):
         raise ValueError(f"{MISFIT}: they are not for {width} features")
-    model = Model(
+    return Model(
         restore_classifier(recipe, weights, classifier),
         classes,
         method=config["method"],
@@ -332,10 +349,8 @@ def _assemble(
         preprocess=config["preprocess"] and from_fields(**config["preprocess"]),
         feature_layer=config["feature_layer"],
         probe=probe,
+        feature_width=width,
     )
-    if "head" not in model._modules:
-        model.add_head(width)
-    return model
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Cuts a job into calls of a backend that are bounded in memory and time, and joins the answers."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastflow.backends.base import Output
 from fastflow.common.checks import MAX_KEPT_VALUES
 from fastflow.common.tensors import slices
 from fastflow.head.network import Head
@@ -19,25 +21,40 @@ CPU_CALL_EVALUATIONS = 2**16  # a fraction of a second, so that Ctrl-C is heard
 LEAST_DRAWS = 256  # at once, however long the solver, or threads would stand idle
 
 
+class Batch(NamedTuple):
+    features: Tensor
+    logits: Tensor
+    output: Output | None = None  # the backend's, if it has run with the classifier
+
+
+class Drawn(NamedTuple):
+    probs: Tensor
+    draws: Tensor | None = None
+    votes: Tensor | None = None
+    score: Tensor | None = None
+
+
+def call_size(planned: Plan, width: int, n: int) -> tuple[int, int]:
+    """The most images, and the most draws of each, in one call of the backend."""
+    draws = max(1, CALL_VALUES // width)
+    if planned.on_cpu:
+        draws = min(draws, max(LEAST_DRAWS, CPU_CALL_EVALUATIONS // planned.provenance.nfe))
+    return min(CALL_IMAGES, max(1, draws // n)), draws
+
+
 def draw(
     head: Head,
     planned: Plan,
-    batches: Iterable[tuple[Tensor, ...]],
+    batches: Iterable[Batch],
     count: int,
     n: int,
     noise: Source,
     keep_draws: bool,
     wanted: str | None,
-) -> dict[str, Tensor]:
-    """The probs, with the draws or else with their votes and the score that is `wanted`.
-
-    A batch is features and logits, and then the draws and their mean if they are made already.
-    """
-    space, settings = head.space, planned.settings
-    at_once = max(1, CALL_VALUES // space.width)
-    if planned.on_cpu:
-        at_once = min(at_once, max(LEAST_DRAWS, CPU_CALL_EVALUATIONS // settings.nfe))
-    limit = min(CALL_IMAGES, max(1, at_once // n))
+) -> Drawn:
+    """The probs, with the draws or else with their votes and the score that is `wanted`."""
+    space = head.space
+    limit, at_once = call_size(planned, space.width, n)
     spans = [slice(0, n)] if n <= at_once else list(slices(n, at_once))
     # A score needs all of an image's draws together.
     keep_draws = keep_draws or bool(wanted and len(spans) > 1)
@@ -63,27 +80,23 @@ def draw(
 
     done = 0
     for batch in batches:
-        size = batch[0].shape[0]
+        size = batch.features.shape[0]
         for part in slices(size, limit):
             rows = slice(done + part.start, done + part.stop)
-            features, logits, *ready = batch if size <= limit else (t[part] for t in batch)
-            features, logits = _place(features, planned), _place(logits, planned)
+            features, logits = (_place(t if size <= limit else t[part], planned) for t in batch[:2])
             for span in spans:
-                if ready:
-                    (drawn, mean), failed = ready, False
-                else:
-                    start = _place(noise(rows, span), planned)
-                    drawn, mean, failed = planned.backend.run(features, logits, start)
+                drawn, mean, failed = batch.output or planned.backend.run(
+                    features, logits, _place(noise(rows, span), planned)
+                )
                 if failed:
                     check_values(head, features, logits, rows.start)
                     image = rows.start + int(mean.sum(dim=1).isfinite().int().argmin())
-                    raise OverflowError(
-                        f"image {image}: the head overflowed in {settings.precision}"
-                    )
+                    precision = planned.provenance.head_precision
+                    raise OverflowError(f"image {image}: the head overflowed in {precision}")
                 add("mean", mean, rows, span)
                 if keep_draws:
                     add("draws", drawn, rows, span)
-                elif settings.spread:
+                elif planned.provenance.spread:
                     add("votes", count_votes(space, drawn), rows, span)
                     if wanted:
                         add("score", score(wanted, space, _probs(head, mean), drawn), rows, span)
@@ -91,8 +104,7 @@ def draw(
     if not count:
         none = torch.empty(0, n, space.width, dtype=planned.dtype, device=planned.device)
         found = {"mean": none[:, 0], "draws": none}
-    found["probs"] = _probs(head, found.pop("mean"))
-    return found
+    return Drawn(_probs(head, found.pop("mean")), **found)
 
 
 def _probs(head: Head, mean: Tensor) -> Tensor:

@@ -1,16 +1,21 @@
 """The sampler as `torch.library` operators, which a compiled or exported graph can hold."""
 
+from collections.abc import Hashable
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from fastflow.common.weight_cache import weight_cache
 from fastflow.head.methods import METHODS
 from fastflow.head.network import Head
 from fastflow.head.noise import noise_source
 from fastflow.head.rows import as_rows
 from fastflow.head.space import Space
-from fastflow.sampler.draw import draw
+from fastflow.sampler.draw import Batch, draw
+from fastflow.sampler.options import Precision
 from fastflow.sampler.plans import plan
 
 MAX_HEADS = 16  # whose packed weights are kept
@@ -30,16 +35,25 @@ def sample_head(
     keep_draws: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`torch.ops.fastflow.sample` for a head. No gradient flows through it."""
+    options = (n, solver, steps, seed, backend, precision, keep_draws)
+    with torch.no_grad():
+        return torch.ops.fastflow.sample(features, logits, *_described(head), *options)
+
+
+def operator_head(head: Head) -> Head:
+    """The head that the operator makes of this one's weights, and keeps its plans for."""
+    return _head_of(head.feature_width, *_described(head))
+
+
+def _described(head: Head) -> tuple[list[Tensor], list[int], str, bool, str]:
     weights = []
     for path in head.weight_paths:
-        found = head
+        found: Any = head
         for name in path:
             found = getattr(found, name)
         weights.append(found)
-    kind = (list(head.space.sizes), head.method.name, head.method.anchored, head.conditioning)
-    options = (n, solver, steps, seed, backend, precision, keep_draws)
-    with torch.no_grad():
-        return torch.ops.fastflow.sample(features, logits, weights, *kind, *options)
+    method = head.method
+    return weights, list(head.space.sizes), method.name, method.anchored, head.conditioning
 
 
 # Packing runs on the host, so a replayed CUDA graph would go on using the weights that it captured.
@@ -65,19 +79,17 @@ def sample(
     `weights` are the values of the head's state dict. They are arguments so that a graph depends on
     them as on any layer's.
     """
-    # Under a dispatch mode, the plans' own record of versions would not follow these tensors.
-    versions = tuple(0 if t.is_inference() else t._version for t in weights)
-    kind = (features.shape[1], tuple(sizes), method, anchored, conditioning)
-    head = _head_of(*kind, versions, *weights)
-    planned = plan(head, solver, steps, backend, precision)
+    head = _head_of(features.shape[1], weights, sizes, method, anchored, conditioning)
+    precision = Precision.resolve(precision, backend, head).head
+    planned = plan(weight_cache(head), solver, steps, backend, precision)
     count, width = len(features), head.space.width
     source = noise_source("shared", count, n, width, seed, planned.device)
-    found = draw(
-        head, planned, [as_rows(head, features, logits)], count, n, source, keep_draws, None
-    )
+    batch = Batch(*as_rows(head, features, logits))
+    found = draw(head, planned, [batch], count, n, source, keep_draws, None)
     dtype = result_type(weights[0])
-    draws = found["draws"] if keep_draws else logits.new_empty(count, 0, width)
-    return found["probs"].to(dtype, copy=True), draws.to(dtype).contiguous()
+    draws = found.draws if keep_draws else None
+    draws = logits.new_empty(count, 0, width) if draws is None else draws
+    return found.probs.to(dtype, copy=True), draws.to(dtype).contiguous()
 
 
 @sample.register_fake
@@ -103,22 +115,30 @@ def result_type(weight: Tensor) -> torch.dtype:
     return torch.float64 if weight.dtype == torch.float64 else torch.float32
 
 
+def _head_of(width: int, weights: list[Tensor], sizes: list[int], *kind: Any) -> Head:
+    # Under a dispatch mode, the weight cache's record of versions would not follow these tensors.
+    marks = tuple((t.data_ptr(), 0 if t.is_inference() else t._version) for t in weights)
+    return _build_head(width, tuple(sizes), *kind, marks, *weights)
+
+
 @lru_cache(MAX_HEADS)
-def _head_of(
+def _build_head(
     width: int,
     sizes: tuple[int, ...],
     method: str,
     anchored: bool,
     conditioning: str,
-    versions: tuple[int, ...],
+    marks: Hashable,
     *weights: Tensor,
 ) -> Head:
-    """A head that holds these very tensors, so that `plan` sees an optimiser step them."""
+    """A head that holds these very tensors, so that its cache sees an optimiser step them."""
     head = Head(width, Space(sizes), METHODS[method](anchored), conditioning).eval()
     for (*path, name), tensor in zip(head.weight_paths, weights, strict=True):
         layer = head.get_submodule(".".join(path))
-        slots = layer._parameters if name in layer._parameters else layer._buffers
-        if tensor.shape != getattr(layer, name).shape:
+        own = getattr(layer, name)
+        if tensor.shape != own.shape:
             raise ValueError(f"the weights do not fit the head: {'.'.join([*path, name])} differs")
-        slots[name] = tensor if tensor.is_leaf else tensor.detach()  # type: ignore[assignment]
+        if isinstance(own, Parameter) and not isinstance(tensor, Parameter):
+            tensor = Parameter(tensor.detach(), requires_grad=False)
+        setattr(layer, name, tensor)
     return head

@@ -23,11 +23,18 @@ class Provenance:
     """How a result was made."""
 
     backend: str
-    precision: str
+    head_precision: str
     solver: str
     nfe: int  # evaluations of the head for each draw
     spread: bool  # whether the draws are samples of the label, and not its mean
     engine: str | None = None  # what ran the classifier, if it ran
+    classifier_precision: str | None = None
+
+    @property
+    def precision(self) -> str:
+        """The classifier's where it was narrowed to half or int8, and otherwise the head's."""
+        narrowed = self.classifier_precision in ("half", "int8")
+        return (narrowed and self.classifier_precision) or self.head_precision
 
 
 class Result:
@@ -39,7 +46,7 @@ class Result:
     def __init__(
         self,
         attributes: Mapping[str, Sequence[str]],
-        settings: Provenance,
+        provenance: Provenance,
         decision: Decision,
         probs: Tensor,
         draws: Tensor | None,
@@ -47,7 +54,7 @@ class Result:
         known_scores: dict[str, Tensor],
     ) -> None:
         self.attributes = attributes
-        self.settings = settings
+        self.provenance = provenance
         self.probs = probs
         self._draws = draws
         self._votes = votes
@@ -56,23 +63,31 @@ class Result:
 
     @property
     def backend(self) -> str:
-        return self.settings.backend
+        return self.provenance.backend
 
     @property
     def engine(self) -> str | None:
-        return self.settings.engine
+        return self.provenance.engine
 
     @property
     def precision(self) -> str:
-        return self.settings.precision
+        return self.provenance.precision
+
+    @property
+    def head_precision(self) -> str:
+        return self.provenance.head_precision
+
+    @property
+    def classifier_precision(self) -> str | None:
+        return self.provenance.classifier_precision
 
     @property
     def solver(self) -> str:
-        return self.settings.solver
+        return self.provenance.solver
 
     @property
     def nfe(self) -> int:
-        return self.settings.nfe
+        return self.provenance.nfe
 
     @property
     def labels(self) -> Tensor:
@@ -183,7 +198,7 @@ class Result:
                 decision, **{k: getattr(decision, k)[index : index + 1] for k in names}
             )
         one = {attribute: self.attributes[attribute]}
-        return Result(one, self.settings, decision, probs, draws, votes, known)
+        return Result(one, self.provenance, decision, probs, draws, votes, known)
 
     def __len__(self) -> int:
         return len(self.probs)
@@ -203,7 +218,7 @@ class Result:
         return [classes[index] if index >= 0 else None for index in self.labels.tolist()]
 
     def _need_spread(self, what: str) -> None:
-        if not self.settings.spread:
+        if not self.provenance.spread:
             raise ValueError(
                 f"one step takes every draw of an anchored head to the mean label, so {what} would "
                 'show no doubt at all: sample with solver="heun"'

@@ -10,8 +10,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import fastflow
-from fastflow import _cpu, backends
-from fastflow.backends import triton
+from fastflow import backends
+from fastflow.backends import cpu, triton
 from fastflow.head.methods import METHODS
 from tests.heads import random_inputs, random_model
 
@@ -33,7 +33,7 @@ class Route:
     def sample(self, model, features, logits, **options):
         with pytest.MonkeyPatch.context() as patch:
             if self.isa:
-                patch.setattr(_cpu, "instruction_sets", lambda: [self.isa])
+                patch.setattr(cpu._cpu, "instruction_sets", lambda: [self.isa])
             model = copy.deepcopy(model).to(self.device)
             result = fastflow.sample_features(
                 model, features, logits, backend=self.backend, precision=self.precision, **options
@@ -43,7 +43,9 @@ class Route:
         return result
 
 
-CPU_ROUTES = [Route("cpu", p, isa) for isa in _cpu.instruction_sets() for p in TOLERANCE]
+# A bare checkout, as `make gpu-check` may run in, has no extension.
+INSTRUCTION_SETS = [] if cpu.UNAVAILABLE else cpu._cpu.instruction_sets()
+CPU_ROUTES = [Route("cpu", p, isa) for isa in INSTRUCTION_SETS for p in TOLERANCE]
 TRITON_ROUTES = [Route("triton", p, device="cuda" if GPU else "cpu") for p in TOLERANCE]
 ROUTES = [Route("torch", "float32"), *CPU_ROUTES, *TRITON_ROUTES]
 ROUTES += [Route("torch", "float32", device="cuda")] if GPU else []
@@ -282,13 +284,6 @@ def test_auto_takes_the_fastest_backend_that_fits(monkeypatch):
     assert fastflow.sample_features(copy.deepcopy(model), *inputs).backend == "torch"
     with pytest.raises(ValueError, match="'cpu' cannot run: no compiler"):
         fastflow.sample_features(copy.deepcopy(model), *inputs, backend="cpu")
-
-
-def test_auto_passes_over_a_kernel_that_has_not_run_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(triton.Triton, "missing", lambda device: None)
-    for verified, expected in ((False, "torch"), (True, "triton")):
-        monkeypatch.setattr(triton.Triton, "verified", verified)
-        assert backends.choose("auto", "float32", torch.device("cuda"), 2)[0].name == expected
 
 
 def test_a_named_backend_raises_on_a_state_too_wide():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fastflow import _cpu
+from fastflow.common.weight_cache import weight_cache
 from fastflow.sampler.plans import plan
 from tests.heads import random_model
 
@@ -34,7 +35,7 @@ def sampler_arguments(model):
     """What the backend builds a sampler from."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_cpu, "Sampler", lambda *arguments: arguments)
-        given = plan(model.head, "heun", 2, "cpu", "auto").backend.sampler
+        given = plan(weight_cache(model.head), "heun", 2, "cpu", "auto").backend.sampler
     names = "isa", "half", "anchored", "sizes", "start", "arrays", "hidden"
     return dict(zip(names, given, strict=True))
 

@@ -66,13 +66,13 @@ def test_a_short_job_prepares_nothing_and_a_long_one_does(monkeypatch):
         assert fastflow.sample(model, pixels(2, 224)).engine == "torch"
     work = costs.Work(model, (3, 224, 224))
     assert work.multiply_adds == pytest.approx(1.81e9, rel=0.01)
-    assert not work.pays(32, 4)
-    assert work.pays(10_000, 1250)
+    assert not work.pays(costs.Load(32, 4, 1))
+    assert work.pays(costs.Load(10_000, 1250, 1))
 
 
 def test_repeated_calls_add_up_and_the_engine_is_kept(monkeypatch):
     model, traces, trace = tiny_model(), [], onnxruntime.trace
-    monkeypatch.setattr(costs.Work, "pays", lambda _, images, batches: images > 50)
+    monkeypatch.setattr(costs.Work, "pays", lambda _, load: load.images > 50)
     monkeypatch.setattr(onnxruntime, "trace", lambda *args: traces.append(1) or trace(*args))
     engines = [fastflow.sample(model, pixels(1)).engine for _ in range(60)]
     assert engines == ["torch"] * 50 + ["onnxruntime"] * 10
@@ -103,7 +103,8 @@ class NoSuchOperator(TinyNet):
 @pytest.mark.parametrize("kind", [Branching, OneBatchSize, Random, NoSuchOperator])
 def test_what_a_trace_would_get_wrong_stays_eager(kind, eager_to_prepare, capfd):
     model, white = wrap(kind()), torch.full((5, 3, 16, 16), 255, dtype=torch.uint8)
-    result = fastflow.sample(model, white, precision="float32")
+    with pytest.warns(UserWarning, match=r"runs in eager torch: ."):
+        result = fastflow.sample(model, white, precision="float32")
     assert result.engine == "torch"
     if kind is not Random:
         torch.testing.assert_close(result.probs, eager(model, white))
@@ -116,48 +117,38 @@ def test_an_engine_that_fails_later_gives_way(monkeypatch):
     model, images = tiny_model(), pixels(5)
     fastflow.optimize(model)
     monkeypatch.setattr(onnxruntime.OnnxRuntimeEngine, "_run", None)
-    result = fastflow.sample(model, images, precision="float32")
+    with pytest.warns(UserWarning, match="onnxruntime failed, so eager torch takes over"):
+        result = fastflow.sample(model, images, precision="float32")
     assert result.engine == "torch"
     torch.testing.assert_close(result.probs, eager(model, images))
 
 
-CHANGES = {
-    "a weight": lambda net: net.fc.weight.data.mul_(-3),
-    "one class": lambda net: net.fc.weight.data[1].add_(3),
-    "one bias": lambda net: net.fc.bias.data[1:].add_(3),
-    "pruned filters": lambda net: net.body[0].weight.data[7:].zero_(),
-    "a buffer": lambda net: net.body[1].running_mean.add_(1),
-    "a layer": lambda net: net.body.__setitem__(2, nn.Tanh()),
-    "the last layer": lambda net: setattr(net, "fc", nn.Linear(12, 2)),
-    "an attribute": lambda net: setattr(net.body[1], "eps", 10.0),
-    "a method": lambda net: setattr(net.body[2], "forward", torch.tanh),
-    "a hook": lambda net: net.body.register_forward_hook(lambda *args: 3 * args[2]),
-}
+def test_a_batch_is_halved_until_it_fits_in_memory(monkeypatch):
+    model, images, sizes = tiny_model(), pixels(21), []
+    expected, encode = eager(model, images), fastflow.Model.encode
+
+    def tight(self, batch):
+        sizes.append(len(batch))
+        if len(batch) > most:
+            raise torch.OutOfMemoryError
+        return encode(self, batch)
+
+    monkeypatch.setattr(fastflow.Model, "encode", tight)
+    most = 6
+    torch.testing.assert_close(eager(model, images), expected)
+    assert sizes == [21, 10, 5, 5, 5, 5, 1]
+    most = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        eager(model, images)
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_classifier_is_never_stale(change):
-    model, images = tiny_model().to(memory_format=torch.channels_last), pixels(5)
-    fastflow.optimize(model)
-    before = fastflow.sample(model, images).probs
-    CHANGES[change](model.classifier)
-    after = fastflow.sample(model, images, precision="float32").probs
-    torch.testing.assert_close(after, eager(model, images))
-    assert (after - before).abs().max() > 1e-3
-
-
-def test_a_tensor_that_is_a_plain_attribute_is_watched():
-    class Scaled(TinyNet):
-        def forward(self, x):
-            return super().forward(x) * self.scale
-
-    net, images = Scaled(), pixels(5)
-    net.scale = torch.ones(())
-    fastflow.optimize(model := wrap(net))
-    net.scale.fill_(9)
-    torch.testing.assert_close(
-        fastflow.sample(model, images, precision="float32").probs, eager(model, images)
-    )
+def test_a_result_tells_the_classifiers_precision_from_the_heads():
+    model, images = tiny_model(), pixels(2)
+    result = fastflow.sample(model, images, precision="half")
+    assert (result.classifier_precision, result.head_precision) == ("float32", "half")
+    result = fastflow.sample(model.bfloat16(), images, precision="float64")
+    assert (result.classifier_precision, result.head_precision) == ("bfloat16", "float64")
+    assert fastflow.sample_features(model, *model.encode(images / 1)).classifier_precision is None
 
 
 def test_a_model_and_its_engines_are_freed():

@@ -1,6 +1,7 @@
 """The GPU's engine. Without a GPU, cuDNN's two calls and the CUDA graph have stand-ins."""
 
 import operator
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -10,10 +11,12 @@ from torch.nn import functional
 
 import fastflow
 from fastflow.common import cuda_graphs
-from fastflow.engines import cudnn, runner
-from fastflow.engines.cudnn import fusion
+from fastflow.engines import costs, runner
+from fastflow.engines.cudnn import fusion, qualify
 from fastflow.engines.cudnn.stem import Stem
 from fastflow.engines.torch import TorchEngine, holds_in_half
+from fastflow.inference import pipeline
+from fastflow.inference.job import Job
 from tests.heads import randomise
 from tests.models import PREPROCESS, TinyNet
 
@@ -28,6 +31,9 @@ class Recorder:
     def record(self, run):
         outputs = run()
         return lambda: torch._foreach_copy_(outputs, run()), outputs
+
+    def wait(self):
+        pass
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +55,20 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(runner, "GPU", "cpu")
     yield
     library._destroy()
+
+
+@pytest.fixture(autouse=True)
+def verdicts(monkeypatch):
+    """The card's verdicts by check: True unless a test sets False, or None for one under way."""
+    known = {}
+
+    def verdict(check, device, wait=False):
+        passed = known.get(check, True)
+        return None if passed is None else SimpleNamespace(passed=passed, reason="it was slower")
+
+    gate = SimpleNamespace(verdict=verdict, passed=lambda check, *_, **__: known.get(check, True))
+    monkeypatch.setattr(runner, "qualification", gate)
+    return known
 
 
 def wrap(classifier, preprocess=PREPROCESS):
@@ -114,7 +134,7 @@ def test_families_give_the_right_answer(name):
     assert fastflow.optimize(model) == "cudnn"
     images = pixels(5, 32)
     result = fastflow.sample(model, images)
-    assert (result.engine, result.precision) == ("cudnn", "half")
+    assert (result.engine, result.classifier_precision) == ("cudnn", "half")
     close(result, model, images)
 
 
@@ -122,19 +142,21 @@ def test_the_head_runs_in_the_graph_and_sizes_are_padded():
     model = wrap(TinyNet())
     fastflow.optimize(model)
     engine = runner.Runner(model, 1).prepare((3, 16, 16))
-    engine.graphs.clear()
+    graphs = engine.graphs.graphs
+    graphs.clear()
     batches = [pixels(count) for count in (17, 18, 17)]
     results = [
         fastflow.sample(model, images, solver="heun", seed=i) for i, images in enumerate(batches)
     ]
-    assert [key[0] for key in engine.graphs] == [18]
-    assert len(next(iter(engine.graphs.values()))[2]) == 5  # with draws and their mean
+    assert [key[1] for key in graphs] == [18]
+    assert len(next(iter(graphs.values())).outputs) == 5  # with draws and their mean
     for seed, (result, images) in enumerate(zip(results, batches, strict=True)):
         close(result, model, images, seed)
-    assert len({cudnn.padded_size(count) for count in range(1, 257)}) == 48
-    assert all(count <= cudnn.padded_size(count) <= 1.125 * count for count in range(1, 1025))
+    assert len({cuda_graphs.padded_size(count) for count in range(1, 257)}) == 48
+    assert all(count <= cuda_graphs.padded_size(count) <= 1.125 * count for count in range(1, 1025))
 
-    model.classifier.fc.weight.data.mul_(-3)
+    with torch.no_grad():
+        model.classifier.fc.weight.mul_(-3)
     close(fastflow.sample(model, batches[0]), model, batches[0])
 
 
@@ -146,8 +168,10 @@ def test_an_image_that_overflows_runs_again_in_float32(prepared):
         fastflow.optimize(model)
     images = 1e5 * torch.randn(2, 3, 16, 16, device=DEVICE)
     exact = TorchEngine(model)(images)
-    assert not TorchEngine(model, half=True)(images)[0].isfinite().all()
+    with pytest.raises(OverflowError):
+        TorchEngine(model, half=True)(images)
     torch.testing.assert_close(runner.Runner(model, 2)(images), exact)
+    close(fastflow.sample(model, images), model, images)
 
 
 def test_a_classifier_that_always_overflows_runs_in_float32():
@@ -158,3 +182,61 @@ def test_a_classifier_that_always_overflows_runs_in_float32():
     close(fastflow.sample(model, images), model, images)
     fastflow.optimize(model)
     close(fastflow.sample(model, images), model, images)
+
+
+def test_the_engine_waits_for_its_verdict_and_no_job_does(verdicts, monkeypatch):
+    monkeypatch.setattr(costs.Work, "pays", lambda *_: True)
+    model, images = wrap(Residual()), pixels(40)
+    verdicts.update({qualify.ENGINE: None, qualify.STEM: False})
+    assert fastflow.sample(model, images).engine == "torch"
+    verdicts[qualify.ENGINE] = True
+    assert fastflow.sample(model, images).engine == "cudnn"
+    assert not isinstance(runner.Runner(model, 1).prepare((3, 16, 16)).module.entrance, Stem)
+    verdicts[qualify.ENGINE] = False
+    with pytest.raises(ValueError, match="failed its check on this card: it was slower"):
+        fastflow.optimize(wrap(Residual()))
+
+
+def test_a_stem_that_fails_leaves_the_rest_of_the_engine(monkeypatch):
+    model, images = wrap(Residual()), pixels(3)
+    monkeypatch.setattr(Stem, "forward", None)
+    with pytest.warns(UserWarning, match="stem runs in cuDNN"):
+        assert fastflow.optimize(model) == "cudnn"
+    close(fastflow.sample(model, images), model, images)
+
+
+def test_a_head_that_cannot_be_recorded_leaves_the_engine(monkeypatch):
+    model, images = wrap(TinyNet()), pixels(3)
+    fastflow.optimize(model)
+    monkeypatch.setattr(pipeline, "_both", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="head runs outside"):
+        first = fastflow.sample(model, images)
+    for result in (first, fastflow.sample(model, images)):
+        assert result.engine == "cudnn"
+        close(result, model, images)
+
+
+def test_a_head_of_many_nodes_stays_out_of_the_graph():
+    model = wrap(TinyNet())
+    fastflow.optimize(model)
+    graphs = runner.Runner(model, 1).prepare((3, 16, 16)).graphs.graphs
+    for steps, joins in ((200, False), (18, True)):
+        job = Job(model, 4, "heun", steps, backend="torch")
+        pipeline.Pipeline(job, runner.Runner(model, 2))(pixels(2))
+        assert any(name for name, *_ in graphs) == joins
+
+
+def test_a_job_of_a_second_or_two_on_an_h100_pays_for_the_engine():
+    model = wrap(timm.create_model("resnet18", num_classes=2), None)
+    work = costs.Work(model, (3, 224, 224))
+    work.rates, work.units = costs.GPU, 132
+    assert not work.pays(costs.Load(5_000, 20, 1))
+    assert work.pays(costs.Load(64_000, 250, 1))  # 1.5 s in eager torch
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_the_thread_on_its_stream():
+    own, ones = torch.cuda.current_stream(), torch.ones(4, device="cuda")
+    with pytest.raises(RuntimeError):
+        cuda_graphs.Recorder(ones.device).record(lambda: ones.sum().item())
+    assert torch.cuda.current_stream() == own

@@ -5,7 +5,6 @@ import torch
 
 import fastflow
 from fastflow.cli.main import main
-from fastflow.model.int8 import Quantised
 from tests.engines.test_engines import Branching, wrap
 from tests.heads import randomise
 from tests.models import tiny_model
@@ -66,7 +65,7 @@ def test_a_threshold_holds_for_the_precision_that_it_was_set_in(model, photos):
 def test_a_graph_that_points_at_another_file_is_refused(model, photos):
     proto = onnx.load_from_string(model.quantised.graph)
     proto.graph.initializer[0].external_data.add(key="location", value="val.csv")
-    model.quantised = Quantised(model, proto.SerializeToString(), (3, 16, 16))
+    model.keep_int8(proto.SerializeToString(), (3, 16, 16))
     with pytest.raises(ValueError, match="more than standard operators"):
         fastflow.sample(model, photos / "val", precision="int8")
 

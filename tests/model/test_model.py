@@ -45,7 +45,7 @@ def test_the_features_are_what_the_last_layer_reads():
 def test_a_named_layer_is_pooled_and_measured(preprocess):
     classifier, images = TinyNet().eval(), torch.randn(4, 3, 16, 16)
     model = fastflow.Model(classifier, ["a", "b"], feature_layer="body.1", preprocess=preprocess)
-    assert len(fastflow.sample(model, images)) == 4 and model.head.feature_width == 12
+    assert model.head.feature_width == 12 and len(fastflow.sample(model, images)) == 4
     # The ReLU after that layer works in place, and must not reach the features.
     torch.testing.assert_close(
         model.encode(images)[0], classifier.body[:2](images).mean(dim=(2, 3))
@@ -64,6 +64,14 @@ def test_the_classifier_is_left_as_it_was(photos):
     assert all(module.training and not module._forward_hooks for module in classifier.modules())
     assert all(p.requires_grad and p.grad is None for p in classifier.parameters())
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_width_that_cannot_be_measured_is_asked_for(tmp_path):
+    net = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Flatten(), nn.Linear(3 * 5 * 7, 6), nn.Linear(6, 2))
+    with pytest.raises(ValueError, match="pass preprocess= or feature_width="):
+        fastflow.Model(net, ["a", "b"], feature_layer="2")
+    fastflow.Model(net, ["a", "b"], feature_layer="2", feature_width=6).save(tmp_path)
+    assert len(fastflow.sample(fastflow.load(tmp_path, net), torch.randn(2, 3, 5, 7))) == 2
 
 
 def test_a_layer_with_its_channels_last():

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import fastflow
+from fastflow.common.weight_cache import weight_cache
 from fastflow.sampler.plans import plan
 from tests.heads import random_inputs, random_model
 
@@ -75,7 +76,9 @@ def seconds_to_stop(call):
 def test_ctrl_c_stops_a_long_call(backend, images, n, steps):
     model = random_model((2,), 8)
     inputs = random_inputs(model, images)
-    plan(model.head, "heun", steps, backend, "auto")  # so that the signal finds the solver running
+    plan(
+        weight_cache(model.head), "heun", steps, backend, "auto"
+    )  # so that the signal finds the solver running
     options = {"solver": "heun", "backend": backend, "keep_draws": False}
 
     def call(n, steps, rows=slice(None)):
@@ -89,7 +92,7 @@ def test_ctrl_c_stops_a_long_call(backend, images, n, steps):
 
 def test_a_call_long_enough_to_listen_gives_the_same_bits():
     model = random_model((2,), 8)
-    backend = plan(model.head, "heun", 200, "cpu", "auto").backend
+    backend = plan(weight_cache(model.head), "heun", 200, "cpu", "auto").backend
     inputs, noise = random_inputs(model, 1), torch.randn(256, 2)
     parts = [backend.run(*inputs, part)[0] for part in noise.split(128)]
     assert torch.equal(backend.run(*inputs, noise)[0], torch.cat(parts, dim=1))

@@ -1,0 +1,114 @@
+"""A call's options, settled once: how the head and classifier run, and which threshold holds."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from fastflow.backends.adaptive import Adaptive
+from fastflow.common.thresholds import Calibration
+from fastflow.common.weight_cache import WeightCache, weight_cache
+from fastflow.engines.base import Shape
+from fastflow.engines.runner import Runner
+from fastflow.head.noise import Noise, noise_source
+from fastflow.head.rows import as_rows
+from fastflow.model.model import Model
+from fastflow.sampler.draw import Batch, draw
+from fastflow.sampler.options import Options, Precision
+from fastflow.sampler.plans import plan
+from fastflow.sampler.result import Decision, Result
+from fastflow.sampler.scores import FROM_DRAWS
+
+
+class Job:
+    """Takes `sample`'s options. The weights are read once, so they must not change during a job.
+
+    Called with features and logits, it gives their result.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        n: int | None = None,
+        solver: str | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        *,
+        noise: Noise = "shared",
+        backend: str = "auto",
+        precision: str = "auto",
+        keep_draws: bool = False,
+    ) -> None:
+        self.model, self.noise, self.keep_draws = require_model(model), noise, keep_draws
+        self.shares_noise = isinstance(noise, str) and noise == "shared"
+        self.options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+        self.precision = Precision.resolve(precision, backend, model.head)
+        self.head_weights = weight_cache(model.head)
+        self.plan = plan(
+            self.head_weights, self.options.solver, self.options.steps, backend, self.precision.head
+        )
+
+    def runner(self, count: int, shape: Shape | None = None) -> Runner:
+        """For `count` images, of `shape` if that is not the one that preprocessing makes."""
+        weights = self.classifier_weights if self.precision.classifier else None
+        return Runner(self.model, count, self.precision.classifier, shape, weights)
+
+    def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
+        """`score` is one to keep even without the draws."""
+        rows = as_rows(self.model.head, features, logits)
+        return self.draw([Batch(*rows)], len(rows.features), score)
+
+    def draw(self, batches: Iterable[Batch], count: int, score: str | None = None) -> Result:
+        model, planned, (n, _, _, seed) = self.model, self.plan, self.options
+        decision = self.decision
+        score = score or (decision.score if isinstance(decision, Calibration) else "")
+        noise = noise_source(self.noise, count, n, model.space.width, seed, planned.device)
+        wanted = score if score in FROM_DRAWS else None
+        found = draw(model.head, planned, batches, count, n, noise, self.keep_draws, wanted)
+        provenance = planned.provenance
+        if type(planned.backend) is Adaptive:
+            provenance = replace(provenance, nfe=planned.backend.nfe)
+        scores = {} if found.score is None else {score: found.score}
+        return Result(
+            model.attributes, provenance, decision, found.probs, found.draws, found.votes, scores
+        )
+
+    @cached_property
+    def classifier_weights(self) -> WeightCache:
+        return self.model.classifier_cache()
+
+    def digests(self) -> dict[str, str]:
+        """Of all the weights that the results come from."""
+        digests = {"head": self.head_weights.digest()}
+        if self.model.classifier is not None:
+            digests["classifier"] = self.classifier_weights.digest()
+        if self.precision.classifier == "int8" and self.model.quantised:
+            digests["int8"] = self.model.quantised.digest
+        return digests
+
+    @property
+    def decision(self) -> Decision:
+        """The model's thresholds, or why they do not hold for this job."""
+        calibration = self.model.calibration
+        if calibration is None:
+            return "the model has no threshold: set one with fastflow.calibrate"
+        if self.options._asdict() != calibration.options or not self.shares_noise:
+            usual = ", ".join(f"{name}={value!r}" for name, value in calibration.options.items())
+            holds = f"the threshold holds only for {usual} and shared noise"
+            return f"{holds}: use those, or calibrate again"
+        if ("int8" in calibration.weights) != (self.precision.classifier == "int8"):
+            kind = "was" if "int8" in calibration.weights else "was not"
+            holds = f'the threshold {kind} set under precision="int8"'
+            return f"{holds}: sample alike, or calibrate again"
+        if self.digests() != calibration.weights:
+            return "the model's weights have changed since its threshold was set: calibrate again"
+        return calibration
+
+
+def require_model(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"the model must be a fastflow.Model, not {type(model).__name__}: wrap a classifier "
+            "with fastflow.Model(classifier, classes=[...])"
+        )
+    return model
