@@ -1,12 +1,14 @@
 """What Ray costs a worker: `python -m bench.cluster MODEL IMAGES`.
 
 The peer is as many plain processes as there are workers, which run `answers` on equal shares
-and hand nothing back. Both sides are timed while all of their workers are warm and busy.
+and hand nothing back. Both sides are timed while all of their workers are warm and busy. It all
+runs beside a Ray of its own, in a network namespace that has only loopback.
 """
 
 import argparse
 import multiprocessing
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
@@ -18,6 +20,7 @@ import fastflow
 from fastflow import cluster
 from fastflow.bulk import answers as bulk_answers
 from fastflow.inputs.images import as_items
+from tests.bulk.loopback import run_isolated
 
 WARM = 0.25  # the share of a job that is left out, in which the classifier is compiled
 
@@ -46,8 +49,12 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=torch.get_num_threads())
     parser.add_argument("--each", type=int, default=8192, help="images for each worker")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     workers = args.workers
+    if not args.isolated:
+        again = [sys.executable, "-m", "bench.cluster", *sys.argv[1:], "--isolated"]
+        sys.exit(run_isolated(again, cpus=workers).returncode)
     paths = list(islice(cycle(as_items(args.images)), workers * args.each))
     model, overheads = fastflow.load(args.model), []
 

@@ -1,6 +1,6 @@
 """Labels a folder of images on Ray: `python ray_predict.py MODEL IMAGES answers.parquet`.
 
-It joins the cluster at RAY_ADDRESS, or else starts a Ray on this machine for the length of the job.
+It joins the cluster at RAY_ADDRESS, or else the Ray that `ray start --head` began on this machine.
 """
 
 import sys

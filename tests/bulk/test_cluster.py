@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pandas
 import pytest
@@ -17,43 +19,38 @@ import torch
 import fastflow
 from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk import cluster
+from tests.bulk.loopback import ISOLATED, run_isolated
 from tests.heads import random_inputs, randomise
 from tests.models import PREPROCESS, tiny_model
 
-pytest.importorskip("ray")
+ray = pytest.importorskip("ray")
 
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "sh",
-]
 STRACE = ["strace", "-f", "--seccomp-bpf", "-s0", "-etrace=bind,connect,sendto,sendmsg,sendmmsg"]
 UNREADABLE = ["03.png", "17.png"]
 NOT_UTF8 = os.fsdecode(b"caf\xe9.png")
 
 
-def run_isolated(trace, *arguments):
-    """What Python printed. It fails if any process names an address that is not loopback."""
+def run_traced(trace, *arguments, **resources):
+    """How Python ended. It fails if any process names an address that is not loopback."""
     if not all(map(shutil.which, ["unshare", "ip", "strace"])):
         pytest.skip("needs unshare, ip and strace")
     if subprocess.run([*ISOLATED, "true"], check=False).returncode:
         pytest.skip("cannot make a network namespace")
-    done = subprocess.run(
-        [*ISOLATED, *STRACE, "-o", trace, sys.executable, *arguments],
+    done = run_isolated(
+        [sys.executable, *arguments],
+        tracer=[*STRACE, "-o", trace],
         cwd=Path(__file__).parents[2],
-        env={k: v for k, v in os.environ.items() if not re.match("RAY_|CUDA_VISIBLE", k)},
         capture_output=True,
         text=True,
-        timeout=300,
-        check=False,
+        timeout=400,
+        **resources,
     )
-    assert done.returncode == 0, done.stderr
-    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', trace.read_text()))
-    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    pattern = r'(\w+)\(\d+, .*?(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"'
+    calls = set(re.findall(pattern, trace.read_text()))
+    # Some versions of Ray listen on every interface, of which loopback is the only one here.
+    addresses = {address for _, address in calls - {("bind", "0.0.0.0"), ("bind", "::")}}
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert addresses or not resources["cpus"], done.stderr
     return done
 
 
@@ -82,16 +79,18 @@ def job(photos, tmp_path_factory):
 @pytest.fixture(scope="module")
 def report(job):
     root = job[0]
-    run_isolated(root / "trace", "-m", "tests.bulk.cluster_script", root)
+    done = run_traced(root / "trace", "-m", "tests.bulk.cluster_script", root, cpus=2, gpus=2)
+    assert done.returncode == 0, done.stderr
     return json.loads((root / "report.json").read_text())
 
 
-def test_the_example_starts_a_private_ray_and_writes_parquet(job, tmp_path):
+def test_the_example_finds_this_machines_ray_and_writes_parquet(job, tmp_path):
     root, names, expected = job
     out = tmp_path / "new" / "out.parquet"
     arguments = "examples/ray_predict.py", root / "model", root / "images", out
-    done = run_isolated(tmp_path / "trace", *arguments)
-    assert "2 unreadable" in done.stdout and all(name in done.stdout for name in UNREADABLE)
+    done = run_traced(tmp_path / "trace", *arguments, cpus=1)
+    assert "2 unreadable" in done.stdout, done.stderr
+    assert all(name in done.stdout for name in UNREADABLE)
     found = pandas.read_parquet(out)
     assert found.pop("file").tolist() == [
         str(root / "images" / name).replace("\udce9", r"\xe9") for name in names
@@ -126,20 +125,100 @@ def test_each_worker_loads_the_model_once_and_has_a_gpu_of_its_own(job, report):
 
 
 def test_a_workers_refusal_is_raised_as_it_is_and_leaves_no_file(job, report):
-    assert report["refusal"].startswith("backend 'cuda' cannot run")
+    assert report["refusal"].startswith("ValueError: backend 'cuda' cannot run")
     assert not (job[0] / "refused.csv").exists()
+
+
+def test_a_job_with_no_room_warns_and_times_out(report):
+    assert any("no room" in text and "threads=3" in text for text in report["warnings"])
+    assert report["no room"].startswith("TimeoutError")
+
+
+def test_a_job_leaves_ray_only_if_it_joined(report):
+    assert report["joined"] == {"by the user": True, "by the job": False}
+
+
+def test_with_no_running_ray_the_error_says_how_to_start_one(job, tmp_path):
+    arguments = "examples/ray_predict.py", job[0] / "model", job[0] / "images", tmp_path / "p.csv"
+    last = run_traced(tmp_path / "trace", *arguments, cpus=0).stderr.splitlines()[-1]
+    assert last.startswith("ConnectionError: no Ray answers") and "ray start --head" in last
 
 
 @pytest.fixture
 def no_ray(monkeypatch):
-    monkeypatch.setattr(cluster, "_connect", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("ray.init was called"))
+
+
+def test_the_address_that_would_start_a_ray_is_refused(no_ray, monkeypatch):
+    with pytest.raises(ValueError, match="starts none"):
+        list(cluster.answers(tiny_model(), ["a.png"], address="local"))
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    for address in (None, "auto"):
+        with pytest.raises(ValueError, match="starts none"):
+            list(cluster.answers(tiny_model(), ["a.png"], address=address))
+
+
+class FakeRay:
+    """A call is a function, and the newest finishes first."""
+
+    exceptions = ray.exceptions
+
+    def __init__(self, answer):
+        self.answer, self.workers, self.killed, self.is_initialized = answer, [], [], lambda: True
+        self.kill = self.killed.append
+
+    def start(self):
+        ready = SimpleNamespace(remote=lambda: lambda: None)
+        answer = SimpleNamespace(remote=lambda task: lambda: self.answer(task))
+        self.workers.append(Mock(ready=ready, answer=answer))
+        return self.workers[-1]
+
+    def wait(self, calls, timeout):
+        return calls[-1:], calls[:-1]
+
+    def get(self, call):
+        return call()
+
+    def run(self):
+        return cluster._in_order(self, self.start, 2, range(100), timeout=1)
+
+
+def test_few_tasks_pass_a_slow_one_and_the_order_holds():
+    answered = []
+    fake = FakeRay(lambda task: answered.append(task) or [task])
+    parts = fake.run()
+    assert next(parts) == 0
+    assert len(answered) == 2 * cluster.AHEAD and answered[-1] == 0
+    assert list(parts) == list(range(1, 100))
+    assert fake.killed == fake.workers
+
+
+def test_a_task_that_kills_every_worker_ends_the_job():
+    def answer(task):
+        if task == 40:
+            raise ray.exceptions.WorkerCrashedError
+        return [task]
+
+    fake = FakeRay(answer)
+    with pytest.raises(RuntimeError, match="keep dying"):
+        list(fake.run())
+    assert set(fake.killed) == set(fake.workers)
+
+
+def test_after_ray_is_left_no_call_can_start_another():
+    fake = FakeRay(lambda task: [task])
+    next(parts := fake.run())
+    fake.is_initialized, fake.wait = lambda: False, None
+    with pytest.raises(ConnectionError, match="left Ray"):
+        list(parts)
+    assert not fake.killed
 
 
 @pytest.mark.parametrize(
     "placement, match",
     [({"workers": 0}, "workers"), ({"threads": 0.5}, "threads"), ({"device": "cuda:1"}, "picks")],
 )
-def test_a_bad_placement_is_refused_before_ray_starts(no_ray, placement, match):
+def test_a_bad_placement_is_refused_before_ray_is_joined(no_ray, placement, match):
     with pytest.raises((TypeError, ValueError), match=match):
         list(cluster.answers(tiny_model(), ["a.png"], **placement))
 
