@@ -23,12 +23,13 @@ class Answers:
     errors: list[str | None]
 
 
-def column_types(model: Model, **options: Any) -> dict[str, type]:
-    """From one made-up answer, which also refuses bad options before any image is read."""
+def column_types(job: Job) -> dict[str, type]:
+    """From one made-up answer, before any image is read."""
+    model = job.model
     if model.classifier is None or model.preprocess is None:
         raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
     widths = (model.head.feature_width, model.space.width)
-    result = Job(model, **options)(*(torch.zeros(1, width) for width in widths))
+    result = job(*(torch.zeros(1, width) for width in widths))
     if model.calibration and not result.calibration:
         warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
     return {name: type(cells[0]) for name, cells in result.columns().items()}

@@ -17,6 +17,7 @@ from fastflow.bulk import answers as bulk_answers
 from fastflow.common.checks import positive_integer
 from fastflow.common.extras import require
 from fastflow.common.tensors import slices
+from fastflow.common.weight_cache import freeze, weight_cache
 from fastflow.model.model import Model
 
 TASK_IMAGES = {"cpu": 512, "cuda": 4096}  # a second or two of work
@@ -57,6 +58,7 @@ def answers(
     workers = None if workers is None else positive_integer("workers", workers)
     if device not in (None, "cpu", "cuda"):
         raise ValueError(f'on Ray the device is "cpu" or "cuda", not {device!r}: Ray picks the GPU')
+    model.require_classifier()
     if not len(paths):
         return
     with _join(ray, address):
@@ -80,6 +82,9 @@ class Worker:
     ) -> None:
         torch.set_num_threads(threads)
         self.model, self.folder, self.options = model.to(device), folder, options
+        # Not `optimize`, which compiles even for a short job, and refuses some classifiers.
+        freeze(weight_cache(model.head))
+        freeze(model.classifier_cache())
 
     def ready(self) -> None:
         """Returns once Ray has found the worker a place, and the model is loaded."""

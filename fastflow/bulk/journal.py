@@ -13,12 +13,12 @@ from fastflow.common.files import remove_drafts
 
 
 class Journal:
-    """JSON lines: the job, and then for each answer its row, its image's stamp and its cells."""
+    """JSON lines: a fingerprint, then each answer's row, image size and mtime, and cells."""
 
-    def __init__(self, file: BinaryIO, job: str, paths: Sequence[str]) -> None:
+    def __init__(self, file: BinaryIO, fingerprint: str, paths: Sequence[str]) -> None:
         self.file, self.paths = file, paths
-        self.places = array("q", [0]) * len(paths)
-        first = f"{json.dumps(job)}\n".encode()
+        self.offsets = array("q", [0]) * len(paths)
+        first = f"{json.dumps(fingerprint)}\n".encode()
         file.seek(0)
         self.end = len(first)
         if file.readline() != first:
@@ -27,26 +27,26 @@ class Journal:
             return
         with suppress(ValueError, TypeError, IndexError):  # the line that a kill cut short
             for line in file:
-                row, stamp, _ = json.loads(line[: line.index(b"\n")])
-                if stamp == self._stamp(row):
-                    self.places[row] = self.end
+                row, stat, _ = json.loads(line[: line.index(b"\n")])
+                if stat == self._stat(row):
+                    self.offsets[row] = self.end
                 self.end += len(line)
         file.truncate(self.end)
 
     def missing(self) -> list[int]:
-        return [row for row, place in enumerate(self.places) if not place]
+        return [row for row, offset in enumerate(self.offsets) if not offset]
 
     def add(self, row: int, cells: Sequence[Any]) -> None:
-        self.places[row] = self.end
-        self.end += self.file.write(f"{json.dumps([row, self._stamp(row), cells])}\n".encode())
+        self.offsets[row] = self.end
+        self.end += self.file.write(f"{json.dumps([row, self._stat(row), cells])}\n".encode())
 
     def __iter__(self) -> Iterator[list[Any] | None]:
         """Each row's cells, if it has any."""
-        for place in self.places:
-            self.file.seek(place)
-            yield json.loads(self.file.readline())[2] if place else None
+        for offset in self.offsets:
+            self.file.seek(offset)
+            yield json.loads(self.file.readline())[2] if offset else None
 
-    def _stamp(self, row: int) -> list[int] | None:
+    def _stat(self, row: int) -> list[int] | None:
         with suppress(OSError):
             status = Path(self.paths[row]).stat()
             return [status.st_size, status.st_mtime_ns]
@@ -54,8 +54,8 @@ class Journal:
 
 
 @contextmanager
-def journal_for(out: Path, job: str, paths: Sequence[str]) -> Iterator[Journal]:
-    """It lies beside `out` until the block ends well. `job` names all that decides the answers."""
+def journal_for(out: Path, fingerprint: str, paths: Sequence[str]) -> Iterator[Journal]:
+    """It lies beside `out` until the block ends well. Another fingerprint starts it afresh."""
     path, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("journal", "lock"))
     try:
         held = FileLock(lock).acquire(timeout=0)
@@ -65,7 +65,7 @@ def journal_for(out: Path, job: str, paths: Sequence[str]) -> Iterator[Journal]:
         with held:
             remove_drafts(out)
             with path.open("a+b") as file:
-                yield Journal(file, job, paths)
+                yield Journal(file, fingerprint, paths)
             path.unlink()
     finally:
         lock.unlink(missing_ok=True)

@@ -43,7 +43,7 @@ def predict(
         out: A CSV or .parquet file, which appears when it is whole. After a kill, the same call
             goes on where it stopped. Or an open text file, which gets CSV as the rows come.
         workers: Processes that read images, in place of threads. On Ray, the number of workers.
-        ray: Whether to run on Ray, or a dict of its `address`, `threads` and `device`.
+        ray: Whether to join a running Ray, or a dict of `address`, `threads`, `device`, `timeout`.
         on_error: Called at once with each message that will be returned.
         options: `n`, `solver`, `steps`, `seed`, `backend` and `precision`, as for `sample`.
     """
@@ -57,7 +57,8 @@ def predict(
     # Ray's workers may have backends and precisions that this process lacks.
     int8 = options.get("precision") == "int8"
     portable = {"backend": "auto", "precision": "int8" if int8 else "auto"} if on_ray else {}
-    types = {"file": str, **bulk_answers.column_types(model, **options | portable)}
+    job = Job(model, **options | portable)
+    types = {"file": str, **bulk_answers.column_types(job)}
     blank, failures = [None] * (len(types) - 1), []
 
     def answer(rows: Sequence[int]) -> Iterator[tuple[int, Sequence[Any] | None]]:
@@ -86,7 +87,7 @@ def predict(
         return failures
     write = writers.writer_for(out)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with journal_for(out, _job(model, paths, options), paths) as journal:
+    with journal_for(out, _fingerprint(job, paths, options), paths) as journal:
         for row, cells in answer(journal.missing()):
             if cells:
                 journal.add(row, cells)
@@ -127,9 +128,8 @@ def _list_files(
     return names, paths
 
 
-def _job(model: Model, paths: Sequence[str], options: Mapping[str, Any]) -> str:
-    weights = Job(
-        model, precision="int8" if options.get("precision") == "int8" else "auto"
-    ).digests()
-    parts = (__version__, describe(model), model.calibration, weights, sorted(options.items()))
-    return hashlib.sha256(ascii((parts, Path.cwd(), paths)).encode()).hexdigest()
+def _fingerprint(job: Job, paths: Sequence[str], options: Mapping[str, Any]) -> str:
+    """Of all that decides the answers."""
+    model = describe(job.model), job.model.calibration, job.digests()
+    parts = __version__, model, sorted(options.items()), Path.cwd(), paths
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -19,6 +19,7 @@ import torch
 import fastflow
 from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk import cluster
+from fastflow.common import weight_cache
 from tests.bulk.loopback import ISOLATED, run_isolated
 from tests.heads import random_inputs, randomise
 from tests.models import PREPROCESS, tiny_model
@@ -156,6 +157,16 @@ def test_the_address_that_would_start_a_ray_is_refused(no_ray, monkeypatch):
     for address in (None, "auto"):
         with pytest.raises(ValueError, match="starts none"):
             list(cluster.answers(tiny_model(), ["a.png"], address=address))
+
+
+def test_a_worker_reads_its_weights_for_no_task(job, monkeypatch):
+    root, names, expected = job
+    model, threads = fastflow.load(root / "model"), torch.get_num_threads()
+    worker = cluster.Worker(model, "cpu", threads, root / "images", {"precision": "float32"})
+    worker.answer(names[:1])
+    monkeypatch.setattr(weight_cache, "checksum", lambda _: pytest.fail("the weights were read"))
+    (part,) = worker.answer(names[1:3])
+    assert part.columns["p_007"] == pytest.approx(expected["p_007"][1:3].tolist(), abs=1e-5)
 
 
 class FakeRay:
