@@ -110,7 +110,7 @@ class _Watch:
             list(map(len, self.tables)),
             list(map(dict.get, self.homes, self.keys)),
             list(chain(*filter(None, self.hooks))),
-            list(map(Tensor.data_ptr, self.tensors())),
+            [t.data_ptr() for t in chain(*self.slots) if t is not None],
             list(map(_version, self.counted)),
         )
 

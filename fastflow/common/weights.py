@@ -38,9 +38,9 @@ def checksum(tensors: Iterable[Tensor]) -> object:
     host, remote = xxhash.xxh3_128(), dict[torch.device, list[Tensor]]()
     for tensor in tensors:
         if tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous():
-            host.update(tensor.detach().numpy())  # the usual case, three times sooner
+            host.update(tensor.detach().numpy().data)  # the usual case, three times sooner
         elif tensor.is_cpu:
-            host.update(_bytes_of(tensor).numpy())
+            host.update(_bytes_of(tensor).numpy().data)
         else:
             remote.setdefault(tensor.device, []).append(_bytes_of(tensor))
     return host.digest(), list(map(block_sums, remote.values()))

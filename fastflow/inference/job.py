@@ -33,7 +33,6 @@ class Job:
         solver: str | None = None,
         steps: int | None = None,
         seed: int | None = None,
-        *,
         noise: Noise = "shared",
         backend: str = "auto",
         precision: str = "auto",
@@ -42,8 +41,9 @@ class Job:
         self.model, self.noise, self.keep_draws = require_model(model), noise, keep_draws
         self.shares_noise = isinstance(noise, str) and noise == "shared"
         self.options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
-        self.precision = Precision.resolve(precision, backend, model.head)
-        self.head_weights = weight_cache(model.head)
+        self.head = model.head
+        self.precision = Precision.resolve(precision, backend, self.head)
+        self.head_weights = weight_cache(self.head)
         self.plan = plan(
             self.head_weights, self.options.solver, self.options.steps, backend, self.precision.head
         )
@@ -55,8 +55,8 @@ class Job:
 
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
         """`score` is one to keep even without the draws."""
-        rows = as_rows(self.model.head, features, logits)
-        return self.draw([Batch(*rows)], len(rows.features), score)
+        rows = as_rows(self.head, features, logits)
+        return self.draw([Batch(*rows)], rows.features.shape[0], score)
 
     def draw(self, batches: Iterable[Batch], count: int, score: str | None = None) -> Result:
         model, planned, (n, _, _, seed) = self.model, self.plan, self.options
@@ -64,7 +64,7 @@ class Job:
         score = score or (decision.score if isinstance(decision, Calibration) else "")
         noise = noise_source(self.noise, count, n, model.space.width, seed, planned.device)
         wanted = score if score in FROM_DRAWS else None
-        found = draw(model.head, planned, batches, count, n, noise, self.keep_draws, wanted)
+        found = draw(self.head, planned, batches, count, n, noise, self.keep_draws, wanted)
         provenance = planned.provenance
         if type(planned.backend) is Adaptive:
             provenance = replace(provenance, nfe=planned.backend.nfe)

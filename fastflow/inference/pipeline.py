@@ -28,7 +28,7 @@ _unrecordable: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 
 class Pipeline:
     def __init__(self, job: Job, runner: Runner) -> None:
-        self.job, self.runner, self.head = job, runner, job.model.head
+        self.job, self.runner, self.head = job, runner, job.head
 
     def __call__(self, pixels: Tensor) -> Batch:
         engine = self.runner.pick(pixels)

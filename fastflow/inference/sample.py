@@ -42,8 +42,7 @@ def sample(
             a classifier that `quantize` has calibrated.
         keep_draws: False keeps only the summaries, so memory does not grow with images × n.
     """
-    how: dict[str, Any] = {"noise": noise, "backend": backend, "precision": precision}
-    job = Job(model, n, solver, steps, seed, keep_draws=keep_draws, **how)
+    job = Job(model, n, solver, steps, seed, noise, backend, precision, keep_draws)
     items = as_items(images)
     runner = job.runner(len(items), float_shape(items))
     pixels = read_batches(items, model.preprocess, runner.size, runner.on_gpu)
@@ -69,5 +68,5 @@ def sample_features(
     """`sample` for [images, width] features and [images, classes] logits from any classifier."""
     if precision == "int8":
         raise ValueError('"int8" is a precision of the classifier, which sample_features skips')
-    how: dict[str, Any] = {"noise": noise, "backend": backend, "precision": precision}
-    return Job(model, n, solver, steps, seed, keep_draws=keep_draws, **how)(features, logits)
+    job = Job(model, n, solver, steps, seed, noise, backend, precision, keep_draws)
+    return job(features, logits)

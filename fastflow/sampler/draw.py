@@ -83,7 +83,8 @@ def draw(
         size = batch.features.shape[0]
         for part in slices(size, limit):
             rows = slice(done + part.start, done + part.stop)
-            features, logits = (_place(t if size <= limit else t[part], planned) for t in batch[:2])
+            features, logits = batch[:2] if size <= limit else (t[part] for t in batch[:2])
+            features, logits = _place(features, planned), _place(logits, planned)
             for span in spans:
                 drawn, mean, failed = batch.output or planned.backend.run(
                     features, logits, _place(noise(rows, span), planned)

@@ -43,6 +43,10 @@ def plan(
     wait: bool = False,
 ) -> Plan:
     """For the head that `weights` is of. With `wait`, a GPU's kernels are qualified first."""
+    key = solver, steps, backend, precision
+    known: Plan | None = weights.entries.get(key)
+    if known and known.on_cpu:
+        return known
     head = cast(Head, weights.module())
     device, adaptive = head.temperature.device, solver == "dopri5"
     if adaptive and (backend not in ("auto", "torch") or steps is not None):
@@ -65,4 +69,5 @@ def plan(
 
     if adaptive:
         return around(Adaptive(head, device, precision), ADAPTIVE_NFE)
-    return weights.get((solver, steps, chosen, precision), pack)
+    # On a GPU, the choice changes when a kernel passes its check.
+    return weights.get(key if device.type == "cpu" else (key, chosen), pack)
