@@ -20,6 +20,7 @@ from fastflow.common.tensors import slices
 from fastflow.engines import tracing
 from fastflow.engines.base import Unfit, first_line, probes
 from fastflow.engines.onnxruntime import sessions
+from fastflow.engines.onnxruntime.graph import export as export_graph
 from fastflow.engines.torch import TorchEngine
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
@@ -118,8 +119,8 @@ def export(
     noise = shared_noise(options.n, model.space.width, options.seed, torch.device("cpu"))
     whole, pair = _Whole(plain, planned, noise, expected), {k: t[:2] for k, t in inputs.items()}
     try:
-        graph = tracing.to_onnx(whole, pair, list(outputs))
-    except RuntimeError as error:
+        graph = export_graph(whole, pair, list(outputs))
+    except Unfit as error:
         raise _unexportable(error) from error
     graph = _describe(graph, model, options, expected, head_only)
     report = _compare(graph, inputs, outputs, expected)
@@ -176,10 +177,7 @@ def _describe(graph: bytes, model: Model, options: Options, like: Result, head_o
     if like.calibration:
         facts |= {"score": like.calibration.score, "thresholds": like.calibration.thresholds}
     onnx.helper.set_model_props(proto, {k: json.dumps(v) for k, v in facts.items()})
-    for output, tensor in zip(proto.graph.output, _outputs(like).values(), strict=True):
-        for axis, size in zip(output.type.tensor_type.shape.dim[1:], tensor.shape[1:], strict=True):
-            axis.dim_value = size
-    return sessions.without_paths(proto).SerializeToString()
+    return proto.SerializeToString()
 
 
 def _compare(

@@ -86,7 +86,7 @@ def test_a_wrong_export_is_not_kept(tmp_path, kind):
 def test_a_file_that_gives_other_numbers_is_not_kept(tmp_path):
     class Drifting(TinyNet):
         def forward(self, x):
-            return super().forward(x + float(torch.jit.is_tracing()))
+            return super().forward(x + float(torch.is_inference_mode_enabled()))
 
     with pytest.raises(ValueError, match="not kept"):
         fastflow.export(wrap(Drifting()), tmp_path / "model.onnx")

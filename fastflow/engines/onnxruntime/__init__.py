@@ -10,8 +10,11 @@ from torch import Tensor
 
 from fastflow.backends import openmp
 from fastflow.engines import tracing
-from fastflow.engines.base import EXACT, Encoded, Shape, check, probes
+from fastflow.engines.base import EXACT, Shape, check, probes
+from fastflow.engines.onnxruntime.graph import export, to_onnx
+from fastflow.engines.onnxruntime.operators import RULES
 from fastflow.engines.onnxruntime.sessions import onnxruntime, open_session
+from fastflow.head.rows import Encoded
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model.model import Model
 
@@ -35,7 +38,7 @@ class OnnxRuntimeEngine:
         openmp.stop()
         rounds = math.ceil(images.size / (TASK_VALUES * self.workers))
         if self.workers * rounds == 1:
-            return tuple(map(torch.from_numpy, self._run(images)))
+            return Encoded(*map(torch.from_numpy, self._run(images)))
         tasks = np.array_split(images, min(self.workers * rounds, len(images)))
         options, pool = onnxruntime().RunOptions(), ThreadPoolExecutor(self.workers)
         try:
@@ -43,7 +46,7 @@ class OnnxRuntimeEngine:
         finally:
             options.terminate = True  # after Ctrl-C
             pool.shutdown(cancel_futures=True)
-        return tuple(torch.from_numpy(np.concatenate(part)) for part in zip(*parts, strict=True))
+        return Encoded(*(torch.from_numpy(np.concatenate(p)) for p in zip(*parts, strict=True)))
 
     def _run(self, images: np.ndarray, options: Any = None) -> list[np.ndarray]:
         # In NumPy, since torch would wake its own threads.
@@ -54,12 +57,20 @@ class OnnxRuntimeEngine:
         return self.session.run(None, {"images": images}, options)
 
 
-def trace(model: Model, shape: Shape, threads: int, few: bool) -> tuple[bytes, OnnxRuntimeEngine]:
-    """The float32 graph, and its engine, which has passed its check."""
-    pixels = probes(model, shape)
-    right = tracing.reference(model, pixels)
-    inputs = {"images": model.prepare(pixels[:2])}
-    graph = tracing.to_onnx(tracing.Encoder(model), inputs, ["features", "logits"])
+def trace(
+    model: Model, shape: Shape, threads: int, few: bool, *, general: bool = False
+) -> tuple[bytes, OnnxRuntimeEngine]:
+    """The float32 graph, and its engine, which has passed its check.
+
+    `general` allows torch's exporter, for a classifier with a rare operator: see `graph.export`.
+    """
+    pixels, encoder = probes(model, shape), tracing.Encoder(model)
+    if general:
+        right = tracing.reference(model, pixels)
+        graph = export(encoder, {"images": model.prepare(pixels)}, Encoded._fields)
+    else:
+        traced = tracing.trace(encoder, [model.prepare(pixels)], RULES)
+        right, graph = Encoded(*traced.outputs), to_onnx(traced, ["images"], Encoded._fields)
     engine = OnnxRuntimeEngine(graph, model.preprocess, threads, few)
     check(model, engine, pixels, right, EXACT)
     return graph, engine

@@ -43,7 +43,7 @@ def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
             )
         finally:
             logging.root.removeHandler(quiet)
-        return sessions.without_paths(onnx.load(narrow)).SerializeToString()
+        return narrow.read_bytes()
 
 
 def _worth_it(graph: Any) -> list[str]:

@@ -21,7 +21,7 @@ def onnxruntime() -> ModuleType:
 
 def saturates() -> bool:
     """Without VNNI, x86's fastest int8 product is exact only for weights of 7 bits."""
-    return platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported()
+    return platform.machine() == "x86_64" and not torch.cpu.get_capabilities()["avx512_vnni"]
 
 
 def open_session(graph: bytes, threads: int) -> Any:
@@ -37,13 +37,6 @@ def open_session(graph: bytes, threads: int) -> Any:
     return session
 
 
-def without_paths(proto: Any) -> Any:
-    """An exporter's notes on each node name files on the machine that it ran on."""
-    for node in proto.graph.node:
-        node.doc_string = ""
-    return proto
-
-
 @cache
 def _threaded() -> "weakref.WeakSet[Any]":
     """A forked child lacks these sessions' threads, and would wait for ever to close them."""
@@ -51,7 +44,7 @@ def _threaded() -> "weakref.WeakSet[Any]":
 
     def keep_open() -> None:
         for session in sessions:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=keep_open)
