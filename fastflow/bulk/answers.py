@@ -28,8 +28,7 @@ def column_types(job: Job) -> dict[str, type]:
     model = job.model
     if model.classifier is None or model.preprocess is None:
         raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
-    widths = (model.head.feature_width, model.space.width)
-    result = job(*(torch.zeros(1, width) for width in widths))
+    result = job(torch.zeros(1, model.head.feature_width), torch.zeros(1, model.space.width))
     if model.calibration and not result.calibration:
         warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
     return {name: type(cells[0]) for name, cells in result.columns().items()}

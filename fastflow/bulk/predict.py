@@ -56,8 +56,8 @@ def predict(
         raise TypeError(f"predict has no option {listed(unknown)}")
     # Ray's workers may have backends and precisions that this process lacks.
     int8 = options.get("precision") == "int8"
-    portable = {"backend": "auto", "precision": "int8" if int8 else "auto"} if on_ray else {}
-    job = Job(model, **options | portable)
+    portable: dict[str, Any] = {"backend": "auto", "precision": "int8" if int8 else "auto"}
+    job = Job(model, **(options | portable if on_ray else options))
     types = {"file": str, **bulk_answers.column_types(job)}
     blank, failures = [None] * (len(types) - 1), []
 

@@ -70,8 +70,8 @@ def solve(
         prepare = partial(_prepare, slope, times, solver, steps)
         if graph:
             # Each lookup of a method makes a new object.
-            owners = (f.__self__, f.__func__) if isinstance(f, MethodType) else (f,)
-            key = (*map(id, owners), isinstance(x, tuple), vmap, solver, steps)
+            identity = (id(f.__self__), id(f.__func__)) if isinstance(f, MethodType) else id(f)
+            key = (identity, isinstance(x, tuple), vmap, solver, steps)
             path = _replay(key, prepare, parts, times)
         else:
             path = prepare(parts)(parts)
@@ -164,7 +164,9 @@ class _Operands(TorchFunctionMode):
 
 
 class _Graph:
-    def __init__(self, prepare: Callable[[Parts], Solver], like: Parts, autocast: Any) -> None:
+    def __init__(
+        self, prepare: Callable[[Parts], Solver], like: Parts, autocast: tuple[torch.dtype, bool]
+    ) -> None:
         # A cast of the weights from before the capture would be freed, and would never be redone.
         uncached = torch.autocast(GPU, *autocast, cache_enabled=False)
         # Not inference tensors, which a later call outside that mode could not write to.
