@@ -18,8 +18,6 @@ class Backend(ABC):
     name: ClassVar[str]
     precisions: ClassVar[tuple[str, ...]]  # "auto" takes the first
     max_state: ClassVar[int | None] = None
-    # "auto" passes over a kernel until its tests have run on the hardware that it is written for.
-    verified: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod

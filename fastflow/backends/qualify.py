@@ -16,7 +16,7 @@ from fastflow.common.qualification.trials import Trial
 from fastflow.head.methods import METHODS
 from fastflow.head.network import Head
 from fastflow.head.program import fold
-from fastflow.head.solvers import schedule
+from fastflow.head.solvers import tabulate
 from fastflow.head.space import Space
 
 _SHARED = ("fastflow.backends.reference", "fastflow.backends.scaling", "fastflow.head")
@@ -32,7 +32,8 @@ CHECKS: dict[type[Backend], dict[str, Check]] = {
     }
     for b, sources in _SOURCES.items()
 }
-TOLERANCE = {"float32": 1e-4, "half": 1e-2}
+# Several times the worst that the Triton kernel shows in its interpreter, on an H100's jobs.
+TOLERANCE = {"float32": 2e-4, "half": 1e-2}
 
 
 class Job(NamedTuple):
@@ -40,7 +41,7 @@ class Job(NamedTuple):
     method: str
     anchored: bool
     solver: str
-    steps: int
+    steps: tuple[int, int]  # how many it takes, of a path of how many
     n: int
     load: int  # draws for each of the card's multiprocessors, beside those of one more image
     shared_noise: bool = True
@@ -49,30 +50,30 @@ class Job(NamedTuple):
 
 
 # The loads reach each size of tile, and the counts of draws end them raggedly, within an image
-# and across images.
+# and across images. An anchored path stops early: later on, a draw between two classes multiplies
+# any rounding by thousands, so that no kernel would pass.
 JOBS = (
-    Job((2,), "ccfm", True, "single", 1, n=100, load=0, timed=True),
-    Job((2,), "ccfm", True, "single", 1, n=100, load=600, timed=True),
-    Job((2,), "ccfm", True, "heun", 2, n=100, load=300, timed=True),
-    Job((2, 3, 4), "vp", False, "euler", 3, n=13, load=48, shared_noise=False, features=37),
-    Job((17,), "edm", True, "euler", 2, n=7, load=300, shared_noise=False, features=1280),
-    Job((4, 4, 4), "ve", True, "euler", 2, n=1, load=3, features=33),
-    Job((128,), "ccfm", False, "heun", 1, n=101, load=101, features=1),
+    Job((2,), "ccfm", True, "single", (1, 1), n=100, load=0, timed=True),
+    Job((2,), "ccfm", True, "single", (1, 1), n=100, load=600, timed=True),
+    Job((2,), "ccfm", True, "heun", (2, 6), n=100, load=300, timed=True),
+    Job((2, 3, 4), "vp", False, "euler", (3, 3), n=13, load=48, shared_noise=False, features=37),
+    Job((17,), "ccfm", True, "euler", (2, 9), n=7, load=300, shared_noise=False, features=1280),
+    Job((4, 4, 4), "edm", True, "euler", (1, 1), n=1, load=3, features=33),
+    Job((128,), "ve", False, "heun", (2, 18), n=101, load=101, features=1),
 )
 
 
 def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
     backend = next(b for b in CHECKS if b.name == name)
-    processors = 0
-    if device.type == "cuda":
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
     for job in JOBS:
         space, method = Space(job.sizes), METHODS[job.method](job.anchored)
         head = randomise(Head(job.features, space, method, "both"))
-        program = fold(head, schedule(method, job.solver, job.steps, max(job.sizes)))
-        images = job.load * processors // job.n + 1
+        levels = method.levels(job.steps[1], max(job.sizes))[: job.steps[0] + 1]
+        program = fold(head, tabulate(job.solver, levels))
+        images = job.load * _processors(device) // job.n + 1
         features = torch.randn(images, job.features).relu().to(device)
         logits = 2 * torch.randn(images, space.width).to(device)
+        logits[1::7] *= 30  # beyond what exp() takes
         noise = torch.randn(images, job.n, space.width).to(device)
         inputs = features, logits, noise[0] if job.shared_noise else noise
         yield Trial(
@@ -83,6 +84,12 @@ def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
             TOLERANCE[precision],
             partial(_run, Reference(program, device, "float32"), *inputs) if job.timed else None,
         )
+
+
+def _processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _run(backend: Backend, *inputs: Tensor) -> tuple[Tensor, Tensor]:

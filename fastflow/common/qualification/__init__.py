@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 PYTHON = (sys.executable, "-P", "-W", "ignore", "-m")
 # They change a kernel's times and errors, and the verdict must hold for runs without them.
 UNSET = ("CUDA_LAUNCH_BLOCKING", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+START_SECONDS = 300  # for a child to import torch and open the card
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fastflow.common.qualification import PYTHON, Order
+from fastflow.common.qualification import PYTHON, START_SECONDS, Order
 from fastflow.common.qualification.verdicts import Verdict, read, write
 
 TICK = 0.1  # seconds
@@ -76,9 +76,10 @@ def watch(order: Order, wanted: Callable[[], bool]) -> Verdict:
 
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
-    step, ticks = None, 0  # ticks and not a clock, which would run on while a job is suspended
+    # Ticks are counted, since a clock would run on while a scheduler has suspended the job.
+    step, ticks, timeout = None, 0, START_SECONDS
     try:
-        while ticks * TICK < order.timeout and wanted():
+        while ticks * TICK < timeout and wanted():
             try:
                 line = lines.get(timeout=TICK)
             except queue.Empty:
@@ -89,8 +90,8 @@ def watch(order: Order, wanted: Callable[[], bool]) -> Verdict:
             with suppress(TypeError, ValueError):  # whatever else was printed
                 if not line.startswith(b'"'):
                     return Verdict.parse(line)
-                step, ticks = json.loads(line), 0
-        return _ended(child.poll(), step, order.timeout)
+                step, ticks, timeout = json.loads(line), 0, order.timeout
+        return _ended(child.poll(), step, timeout)
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it started

@@ -4,7 +4,6 @@ import json
 import os
 import pkgutil
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastflow.common.qualification import Order, cards
+from fastflow.common.qualification import START_SECONDS, Order, cards
 from fastflow.common.qualification.verdicts import SOON, TOMORROW, Measurement, Verdict
 
 REPEATS = 8
@@ -62,7 +61,7 @@ def examine(
                 rows[-1] = rows[-1]._replace(seconds=min(ours), replaced_seconds=min(theirs))
                 if min(ours) >= min(theirs):
                     # A card that is evenly busy looks idle, so even that loss is not for ever.
-                    busy = any(statistics.median(t) > BUSY * min(t) for t in (ours, theirs))
+                    busy = any(sorted(t)[ROUNDS // 2] > BUSY * min(t) for t in (ours, theirs))
                     reason = f"it is no faster on {step}{', with the card busy' * busy}"
                     verdict = Verdict.for_now(reason, SOON if busy else TOMORROW)
             begin(step := "the set-up")
@@ -109,7 +108,7 @@ def main(order: Order) -> None:
         signal.alarm(order.timeout + 5)  # which ends a hang even if the supervisor was killed
         print(f"\n{json.dumps(message)}", file=report, flush=True)
 
-    signal.alarm(order.timeout + 5)
+    signal.alarm(START_SECONDS + 5)
     torch.manual_seed(0)
     try:
         device = cards.open_card(order.device, order.uuid, order.afresh)

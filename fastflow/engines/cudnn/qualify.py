@@ -16,7 +16,7 @@ from fastflow.engines.torch import TorchEngine
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model.model import Model
 
-_SOURCES = ("fastflow.engines.cudnn", "fastflow.common.cuda_graphs")
+_SOURCES = ("fastflow.engines", "fastflow.engines.cudnn", "fastflow.common.cuda_graphs")
 ENGINE = Check("engine cudnn", f"{__name__}:engine_trials", _SOURCES)
 STEM = Check(
     "the Triton stem", f"{__name__}:stem_trials", (*_SOURCES, "fastflow.kernels", "triton")
@@ -73,7 +73,8 @@ def _resnet(device: torch.device) -> Model:
 def _pixels(model: Model, count: int, shape: Shape) -> Tensor:
     """Images that differ as wholes, and from each pixel to the next."""
     grain = torch.randint(128, (count, *shape), dtype=torch.uint8)
-    return (probes(model, shape, count) // 2 + grain).to(model.device)
+    dimming = (1 + torch.arange(count) % 3).to(torch.uint8).view(-1, 1, 1, 1)
+    return ((probes(model, shape, count) // 2 + grain) // dimming).to(model.device)
 
 
 def _exact_parts(pixels: Tensor) -> Iterator[Tensor]:
