@@ -1,9 +1,18 @@
 """`fastflow faircal`."""
 
-import argparse
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fastflow.cli.common import count
+from fastflow.cli.common import count, given, pick_device
+from fastflow.common.files import atomic, refuse_existing, refuse_input
+
+if TYPE_CHECKING:
+    from fastflow.faircal.base import Calibrator
+    from fastflow.faircal.files.embeddings import Embeddings
+    from fastflow.faircal.files.pairs import Pairs
 
 SUMMARY = "fair, calibrated face verification"
 METHODS = ("baseline", "faircal", "fsn", "oracle", "gst")
@@ -14,10 +23,10 @@ def strength(text: str) -> float | str:
     return text if text == "auto" else float(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def action(name: str, summary: str) -> argparse.ArgumentParser:
+    def action(name: str, summary: str) -> ArgumentParser:
         return actions.add_parser(name, help=summary, description=summary)
 
     fit = action("fit", "fit a calibrator to pairs or identities, and save it")
@@ -47,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _method_options(evaluate)
 
 
-def _inputs(parser: argparse.ArgumentParser, labelled: bool) -> None:
+def _inputs(parser: ArgumentParser, labelled: bool) -> None:
     add = parser.add_argument
     add("embeddings", type=Path, help="a .npy, .npz or .safetensors file")
     add("pairs", type=Path, nargs="*", help=PAIRS)
@@ -63,16 +72,137 @@ def _inputs(parser: argparse.ArgumentParser, labelled: bool) -> None:
         add("--identity", metavar="COLUMN", help="that table's column, if not identity")
 
 
-def _method_options(parser: argparse.ArgumentParser) -> None:
+def _method_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the method").add_argument
     add("--clusters", type=count, help="default: 100")
     add("--calibration", choices=["beta", "isotonic", "binning"], help="default: beta")
     add("--bins", type=count, help="for binning (default: 15)")
-    add("--strength", type=strength, help="the pull to the global map: auto, or 0 as published")
+    add("--strength", type=strength, help="shrinkage to the global map: auto, or 0 as published")
     add("--seed", type=int, default=0, help="for everything random (default: 0)")
 
 
-def run(args: argparse.Namespace) -> None:
-    from fastflow.cli import faircal_actions
+def run(args: Namespace) -> None:
+    if args.out:
+        inputs = [own for name, own in vars(args).items() if name != "out"] + args.pairs
+        paths = [Path(own) for own in inputs if isinstance(own, Path)]
+        paths += map(Path, filter(None, [getattr(args, "identities", None)]))
+        refuse_input(args.out, paths)
+    {"fit": _fit, "score": _score, "evaluate": _evaluate}[args.action](args)
 
-    faircal_actions.run(args)
+
+def _fit(args: Namespace) -> None:
+    import numpy as np
+
+    from fastflow.faircal.files.protocol import naming_images
+    from fastflow.faircal.format import check_destination
+
+    check_destination(args.out, args.overwrite)
+    calibrator = _methods(args, [args.method])[args.method].set_params(fpr=args.fpr)
+    found, listed = _labelled(args, folds=1)
+    with naming_images(found):
+        calibrator.fit(found.vectors, listed.pairs, listed.same, listed.groups)
+    calibrator.save(args.out, overwrite=args.overwrite)
+    matches = int(np.asarray(listed.same).sum())
+    print(f"fitted to {matches:,} matches and {len(listed.pairs) - matches:,} impostor pairs")
+    if args.fpr is not None:
+        print(f"above {calibrator.threshold_:.6g}, about {args.fpr:g} of new impostors will match")
+    print(f"saved to {args.out}")
+
+
+def _evaluate(args: Namespace) -> None:
+    from fastflow import faircal
+    from fastflow.audit import pages
+    from fastflow.faircal.evaluation import FOLDS
+    from fastflow.faircal.files.protocol import naming_images
+
+    if args.out:
+        pages.check_destination(args.out, args.overwrite)
+    if args.calibrator:
+        _methods(args, [])
+        methods = {args.calibrator.name: faircal.load(args.calibrator, device=pick_device(args))}
+    else:
+        methods = _methods(args, args.method or list(METHODS))
+    found, listed = _labelled(args, folds=1 if args.calibrator else FOLDS)
+    with naming_images(found):
+        report = faircal.evaluate(
+            found.vectors,
+            listed.pairs,
+            listed.same,
+            groups=listed.groups,
+            folds=listed.folds,
+            methods=methods,
+            refit=not args.calibrator,
+            seed=args.seed,
+        )
+    if args.out:
+        report.save(args.out, overwrite=args.overwrite)
+    print(report)
+    if args.out:
+        print(f"\nwrote {args.out / 'report.html'} and report.json")
+
+
+def _score(args: Namespace) -> None:
+    from fastflow import faircal
+    from fastflow.faircal.files.protocol import pairs_for
+    from fastflow.faircal.search import column_types, score_pairs, search_gallery
+    from fastflow.inputs import writers
+
+    if bool(args.pairs) == bool(args.gallery):
+        raise ValueError("give either files of pairs or --gallery")
+    if args.pairs and (args.top or args.gallery_names):
+        raise ValueError("--top and --gallery-names have no effect without --gallery")
+    if args.out and not args.overwrite:
+        refuse_existing(args.out, str(args.out))
+    write = args.out and writers.writer_for(args.out)
+    calibrator = faircal.load(args.calibrator, device=pick_device(args))
+    if args.fpr is not None:
+        calibrator.set_threshold(args.fpr)
+    found = faircal.read_embeddings(args.embeddings, args.names)
+    if args.gallery:
+        gallery = faircal.read_embeddings(args.gallery, args.gallery_names)
+        tables = search_gallery(calibrator, found, gallery, top=args.top)
+    else:
+        pairs = pairs_for(found, args.pairs, labelled=False, **given(args, "columns", "group"))
+        tables = score_pairs(calibrator, found, pairs)
+    types = column_types(calibrator)
+    rows = (row for t in tables for row in zip(*(t[name].tolist() for name in types), strict=True))
+    if args.out is None:
+        writers.print_csv(sys.stdout, types, rows)
+        return
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(args.out) as draft:
+        write(draft, types, rows)
+
+
+def _methods(args: Namespace, names: Sequence[str]) -> dict[str, "Calibrator"]:
+    from fastflow import faircal
+
+    methods = {name: faircal.METHODS[name]() for name in names}
+    options = given(args, "clusters", "calibration", "bins", "strength")
+    for name in options:
+        if not any(name in method.get_params() for method in methods.values()):
+            raise ValueError(f"--{name} has no effect on {' or '.join(names) or '--calibrator'}")
+    if args.bins and args.calibration != "binning":
+        raise ValueError("--bins has no effect without --calibration binning")
+    options |= {"random_state": args.seed, "device": pick_device(args)}
+    for method in methods.values():
+        method.set_params(**{name: options[name] for name in options.keys() & method.get_params()})
+    return methods
+
+
+def _labelled(args: Namespace, folds: int) -> tuple["Embeddings", "Pairs"]:
+    from fastflow import faircal
+    from fastflow.faircal.files.protocol import pairs_for
+
+    found = faircal.read_embeddings(args.embeddings, args.names)
+    if args.pairs:
+        if args.identities or args.identity:
+            raise ValueError("give either files of pairs or --identities")
+        return found, pairs_for(found, args.pairs, **given(args, "columns", "group", "same"))
+    if args.identities and args.identities != "folders":
+        found = found.by_table(args.identities, args.identity, args.group)
+    elif args.group or args.identity:
+        raise ValueError("--group and --identity name columns, and there is no table")
+    elif args.identities:
+        found = found.by_folder()
+    return found, pairs_for(found, folds=folds, seed=args.seed)

@@ -12,7 +12,8 @@ import torch
 from fastflow import faircal
 from fastflow.cli import faircal as faircal_command
 from fastflow.cli.main import main
-from fastflow.faircal import read_embeddings, read_pairs, vectors
+from fastflow.faircal import read_embeddings, read_pairs, search, vectors
+from fastflow.faircal.files.protocol import pairs_for
 from tests.faircal.faces import faces
 
 E, PAIRS, SAME, GROUPS, FOLD = faces(80, 4, 16, 1200, folds=2)
@@ -219,3 +220,33 @@ def test_an_error_is_one_line(here, capsys, command, message):
     assert run(*command.split()) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1 and not (here / "d").exists()
+
+
+@pytest.mark.parametrize("top", [None, 3, 1000])
+def test_a_search_comes_in_tables_of_whole_probes(here, monkeypatch, top):
+    monkeypatch.setattr(search, "TABLE_ROWS", 7)
+    calibrator = faircal.FairCal(4, fpr=0.01).fit(E, PAIRS, SAME)
+    np.save("probes.npy", E[:5])
+    sides = read_embeddings("probes.npy"), read_embeddings("e.npz")
+    tables = list(search.search_gallery(calibrator, *sides, top=top))
+    assert list(map(len, tables)) == ([6, 6, 3] if top == 3 else [len(E)] * 5)
+    found, matrix = pd.concat(tables), calibrator.score_gallery(E[:5], E)
+    columns = pd.Index(NAMES).get_indexer(found.file2)
+    np.testing.assert_allclose(
+        found.probability, matrix[found.file1.astype(int), columns], atol=1e-5
+    )
+    expected = -np.sort(-matrix)[:, :top] if top else matrix
+    np.testing.assert_allclose(found.probability, expected.ravel(), atol=1e-5)
+    assert np.array_equal(found.accepted, found.probability > calibrator.threshold_)
+
+
+def test_pairs_take_the_embeddings_groups_and_names_need_not_be_utf8(here):
+    names = [f"\udce9{name}" for name in NAMES]
+    np.savez("g.npz", embeddings=E, files=names, groups=GROUPS, identities=np.arange(len(E)) // 4)
+    found = read_embeddings("g.npz")
+    made = pairs_for(found)
+    assert np.array_equal(made.groups, GROUPS.astype(str)[made.pairs])
+    calibrator = faircal.Oracle().fit(E, made.pairs, made.same, made.groups)
+    (table,) = search.score_pairs(calibrator, found, made)
+    assert list(table) == ["file1", "file2", "probability"]
+    assert table.file2.tolist() == [names[row] for row in made.pairs[:, 1]]
