@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import check_random_state
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from fastflow.inference.encoded import EncodedSet
@@ -75,9 +75,7 @@ class FlowClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError("validation_fraction must lie between 0 and 1")
         rows, labels = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(labels)
-        weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
-        if not weights.any():
-            raise ValueError("sample_weight is zero for every row")
+        weights = _weights(sample_weight, len(rows))
         classes, labels = np.unique(labels[weights > 0], return_inverse=True)
         if len(classes) < 2:
             raise ValueError("y has only one class among the rows that have weight")
@@ -129,6 +127,19 @@ class FlowClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: ArrayLike) -> np.ndarray:
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
+
+
+def _weights(given: Any, count: int) -> np.ndarray:
+    if given is None or np.isscalar(given):
+        given = np.full(count, 1.0 if given is None else given)
+    weights = check_array(
+        given, ensure_2d=False, dtype=float, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, and X has {count} rows")
+    if not weights.any():
+        raise ValueError("sample_weight is zero for every row")
+    return weights
 
 
 def _features(scaler: StandardScaler, rows: np.ndarray) -> Tensor:

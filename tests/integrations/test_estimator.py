@@ -32,6 +32,12 @@ def test_weights_reach_the_probe_the_temperature_and_the_head():
     assert fitted.report_.losses[100] < 1.05 * fitted.report_.losses[0]
 
 
+@pytest.mark.parametrize("weights", [[1, 1, 1], [1, 1, 1, -1], [1, 1, 1, np.nan], 0])
+def test_bad_weights_are_named(weights):
+    with pytest.raises(ValueError, match="sample_weight"):
+        FlowClassifier().fit([[0], [1], [2], [3]], [0, 1, 0, 1], weights)
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
