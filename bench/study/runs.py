@@ -18,10 +18,10 @@ from fastflow.common.files import atomic
 from fastflow.inference.batches import in_order
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.training.features import encode
-from fastflow.training.fit import cache_features, train_classifier, tune
 from fastflow.training.head_trainer import train_head
 from fastflow.training.objective import default_rate, mixed_precision
 from fastflow.training.settings import Settings
+from fastflow.training.stages import cache_features, finetune_classifier, train_classifier
 from fastflow.training.trainer import Trainer
 
 BACKBONE = "resnet18.a1_in1k"
@@ -106,7 +106,7 @@ class Seed:
         trainers = [
             Trainer(self.model(), *self.sets[:2], with_head=w, **options) for w in (True, False)
         ]
-        batch = next(iter(trainers[0].rest_of_epoch().load(self.settings, torch.device("cpu"))))
+        batch = next(iter(trainers[0].rest_of_epoch().load(0, torch.device("cpu"))))
         times = [[], []]
         for _ in range(20):
             for trainer, own in zip(trainers, times, strict=True):
@@ -131,7 +131,7 @@ class Seed:
         settings = replace(
             self.settings, epochs=self.scale.tune_epochs, seed=self.seed + 100, **options
         )
-        return tune(model, *self.sets[:2], settings, "full", with_head=with_head)
+        return finetune_classifier(model, *self.sets[:2], settings, "full", with_head=with_head)
 
     def tuned(self, name: str) -> dict:
         model = self.model(**TUNED[name])

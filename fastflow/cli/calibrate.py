@@ -28,8 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     model = fastflow.load(args.model, device=common.pick_device(args))
     out = common.destination(args, "a threshold" if model.calibration else None)
-    names = ("label", "file", "root", "coverage", "risk", "delta", "score")
-    options = {name: getattr(args, name) for name in names} | common.sampling_options(args)
+    options = common.given(args, "label", "file", "root", "coverage", "risk", "delta", "score")
+    options |= common.sampling_options(args)
     done = fastflow.calibrate(model, args.data, progress=not args.quiet, **options)
     model.save(out, overwrite=True)
     for attribute, *values in zip(

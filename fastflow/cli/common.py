@@ -46,9 +46,11 @@ def add_sampling_arguments(parser: ArgumentParser, backends: bool) -> None:
         add("--precision", default="auto", help="auto, float32, half, float64 or int8")
 
 
-def given(args: Namespace, *names: str) -> dict[str, Any]:
+def given(args: Namespace, *names: str, **renamed: str) -> dict[str, Any]:
     """Those of these options that have a value, so that the others keep Python's defaults."""
-    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+    flags = {name: name for name in names} | renamed
+    values = {name: getattr(args, flag, None) for name, flag in flags.items()}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def pick_device(args: Namespace) -> "torch.device":
 
     device = torch.device(named_device(args) or default_device())
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device {args.device}: torch finds no such GPU")
+        raise ValueError(f"--device {device}: torch finds no such GPU")
     return device
 
 

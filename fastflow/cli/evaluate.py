@@ -32,8 +32,7 @@ def run(args: Namespace) -> None:
 
     if args.out:
         check_destination(args.out, args.overwrite)
-    shared = {name: getattr(args, name) for name in ("file", "coverage", "resamples")}
-    shared["groups"] = args.group or []
+    shared = common.given(args, "file", "coverage", "resamples", groups="group")
     if args.source.is_file():
         if len(args.label or []) != 1 or len(args.positive or []) > 1 or args.thumbnails:
             raise ValueError("a table of predictions takes one --label, and has no --thumbnails")

@@ -20,10 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    options = {"head_only": args.head_only, "images": args.images, "overwrite": args.overwrite}
-    done = fastflow.export(
-        fastflow.load(args.model), args.out, **options, **common.sampling_options(args)
-    )
+    options = common.given(args, "head_only", "images", "overwrite") | common.sampling_options(args)
+    done = fastflow.export(fastflow.load(args.model), args.out, **options)
     print(f"wrote {args.out}: {', '.join(done.inputs)} → {', '.join(done.outputs)}")
     print(
         f"Under ONNX Runtime, on {done.images} inputs, probs are within {done.probs_error:.0e} of "

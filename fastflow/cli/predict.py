@@ -35,7 +35,7 @@ def run(args: Namespace) -> int:
         with tqdm.external_write_mode(sys.stderr):
             say("error", error)
 
-    shared = {name: getattr(args, name) for name in ("file", "root", "overwrite", "workers")}
+    shared = common.given(args, "file", "root", "overwrite", "workers")
     shared |= {"progress": not args.quiet, "ray": ray, "on_error": report}
     failures = fastflow.predict(
         model, args.inputs, args.out or sys.stdout, **shared, **common.sampling_options(args)

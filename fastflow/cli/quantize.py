@@ -22,10 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     model = fastflow.load(args.model)
     out = common.destination(args, "an int8 form" if model.quantised else None)
-    where = {name: getattr(args, name) for name in ("label", "file", "root")}
-    moved = fastflow.quantize(
-        model, args.data, groups=args.group or (), progress=not args.quiet, **where
-    )
+    where = common.given(args, "label", "file", "root", groups="group")
+    moved = fastflow.quantize(model, args.data, progress=not args.quiet, **where)
     model.save(out, overwrite=True)
     shown = dict.fromkeys(("float32", "int8", "unchanged"), "{:.1%}".format)
     shown["change"] = "{:+.1%}".format

@@ -1,12 +1,17 @@
 """`fastflow train`."""
 
+import logging
+import shutil
+import tempfile
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
+import fastflow
 from fastflow.cli import common
 from fastflow.cli.common import count
 
 SUMMARY = "train a classifier and a head, or a head for your classifier"
+CHECKPOINTS = "fastflow-checkpoints"  # in --out, until the model is saved
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -66,6 +71,84 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from fastflow.cli import stages
+    from fastflow.common.labels import find_classes, listed
+    from fastflow.inputs.datasets import LabelledImages, read_labelled_files
+    from fastflow.model.backbones import create_model
+    from fastflow.model.format import check_destination
+    from fastflow.training import parallel
 
-    stages.run(args)
+    labels = args.label or ["label"]
+    _check_flags(args, labels)
+    check_destination(args.out, args.overwrite)
+    # A folder that cannot be written should fail now, not after the training.
+    tempfile.TemporaryFile(dir=next(p for p in (args.out, *args.out.parents) if p.exists())).close()
+    device = common.pick_device(args)
+    columns = [*labels, *filter(None, [args.subject])]
+    train = read_labelled_files(args.data, columns, args.file, args.root)
+    val = args.val and read_labelled_files(args.val, columns, args.file, args.root)
+    classes = args.classes or [find_classes(train.columns[label]) for label in labels]
+    attributes = dict(zip(labels, classes, strict=True))
+    for files in filter(None, (train, val)):
+        files.labels(attributes, labels)  # a wrong one should not wait for a download
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    model = create_model(
+        args.backbone,
+        attributes,
+        pretrained=not args.from_scratch,
+        anchored=not (args.no_anchor or args.preset),
+        progress=not args.quiet,
+        **common.given(args, "weights", "size", "resize", "mean", "std"),
+        **common.given(args, "method", "conditioning", "seed"),
+    ).to(device)
+    parallel.join(model)
+    if parallel.is_main():
+        named = "; ".join(f"{label}: {listed(names)}" for label, names in attributes.items())
+        print(f"{len(train.paths)} images. {named}")
+    report = fastflow.fit(
+        model,
+        train,
+        val,
+        train_classifier=not (args.weights or args.linear_probe),
+        classifier_epochs=args.epochs,
+        checkpoint_dir=args.out / CHECKPOINTS,
+        progress=not args.quiet,
+        **common.given(args, "subject", "linear_probe", "finetune", "finetune_lr", "lora_rank"),
+        **common.given(args, "preset", "focus", "augment", "flip", "mixed_precision"),
+        **common.given(args, "batch_size", "micro_batch", "workers", "seed", "logs"),
+        **common.given(args, steps="head_steps", epochs="finetune_epochs", classifier_lr="lr"),
+    )
+    if parallel.is_main():
+        model.save(args.out, overwrite=args.overwrite)
+        shutil.rmtree(args.out / CHECKPOINTS, ignore_errors=True)
+        held_out = LabelledImages(val or train.select(report.val_rows), attributes).source
+        _print_scores(fastflow.evaluate(model, held_out, resamples=2, progress=False))
+        print(f"saved to {args.out}")
+
+
+def _check_flags(args: Namespace, labels: list[str]) -> None:
+    if args.weights and not args.classes:
+        raise ValueError("--weights needs --classes, in the order of the classifier's logits")
+    if len(set(labels)) != len(labels) or (args.classes and len(args.classes) != len(labels)):
+        raise ValueError(
+            "give each --label once, and --classes once for each of them or not at all"
+        )
+    # An option for a stage that will not run is a mistake that should not pass in silence.
+    unused = {
+        ("epochs", "lr"): (args.weights or args.linear_probe, "with --weights or --linear-probe"),
+        ("finetune_epochs", "finetune_lr"): (not args.finetune, "without --finetune"),
+        ("head_steps",): (args.finetune, "with --finetune: use --finetune-epochs"),
+        ("lora_rank",): (args.finetune != "lora", "without --finetune lora"),
+    }
+    for names, (idle, reason) in unused.items():
+        for name in common.given(args, *names) if idle else ():
+            raise ValueError(f"--{name.replace('_', '-')} has no effect {reason}")
+
+
+def _print_scores(report: "fastflow.Report") -> None:
+    for attribute, rows in report.summary.groupby("attribute", sort=False):
+        scores = rows.set_index("system")
+        title = f"{attribute}, on {scores.images['head']:.0f} validation images"
+        print(f"{title:<40}{'accuracy':>9}{'AURC':>8}")
+        for name in ("classifier", "head"):
+            print(f"  {name:<38}{scores.accuracy[name]:>9.1%}{scores.aurc[name]:>8.2%}")

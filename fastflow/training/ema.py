@@ -3,26 +3,28 @@
 import copy
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class Average(Generic[M]):
-    """Averages parameters and BatchNorm statistics alike, since they only fit together."""
+class MovingAverage(Generic[M]):
+    """Averages parameters and BatchNorm statistics alike, since they only fit together.
+
+    torch's `AveragedModel` counts updates on the device, so each step would wait for the GPU.
+    """
 
     def __init__(self, module: M, decay: float) -> None:
         self.module = copy.deepcopy(module).eval().requires_grad_(False)
         self.decay = decay
         self.updates = 0
 
-    @torch.no_grad()
     def update(self, module: M) -> None:
         self.updates += 1
         # The memory grows with the run, so that a short one does not stay at its first weights.
         decay = min(self.decay, self.updates / (self.updates + 9))
-        torch._foreach_lerp_(_floats(self.module), _floats(module), 1 - decay)
+        get_ema_multi_avg_fn(decay)(_floats(self.module), _floats(module), self.updates)
 
 
 def _floats(module: nn.Module) -> list[Tensor]:

@@ -22,7 +22,7 @@ def encode(
     *,
     augmented: bool = False,
     mirrored: bool = False,
-    shown: bool = False,
+    progress: bool = False,
     runner: Callable[[Tensor], tuple[Tensor, ...]] | None = None,
 ) -> EncodedSet:
     """Run the classifier over each image, and over its augmented views if asked."""
@@ -46,7 +46,7 @@ def encode(
         views=views,
         workers=settings.workers,
         seed=settings.seed,
-        progress=shown and settings.progress and parallel.is_main(),
+        progress=progress and settings.progress and parallel.is_main(),
     )
 
 

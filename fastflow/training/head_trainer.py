@@ -11,12 +11,12 @@ from fastflow.common.seeds import seeded
 from fastflow.inference.encoded import EncodedSet
 from fastflow.model.model import Model
 from fastflow.training import parallel
-from fastflow.training.ema import Average
+from fastflow.training.ema import MovingAverage
 from fastflow.training.features import check_encoded
 from fastflow.training.logs import open_logs
 from fastflow.training.loss import Corruption, focused_mean, head_loss
 from fastflow.training.settings import Settings
-from fastflow.training.validation import FitReport, Validation, fit_temperature, report
+from fastflow.training.validation import FitReport, Validation, fit_report, fit_temperature
 
 BATCH_SIZE = 256
 CHECK_EVERY = 50  # steps: on a small data set the head overfits within a few hundred
@@ -38,7 +38,7 @@ def train_head(model: Model, train: EncodedSet, val: EncodedSet, settings: Setti
 
     live = copy.deepcopy(model.head).float().requires_grad_(True).train()
     fit_temperature(live, val.logits[0], val.labels, val.weights)
-    average = Average(live, settings.ema)
+    average = MovingAverage(live, settings.ema)
     validation = Validation(live, val.labels, settings.seed, val.weights)
     optimiser = torch.optim.AdamW(live.parameters(), weight_decay=settings.weight_decay, fused=True)
     losses = {0: validation.loss(average.module, val.features[0], val.logits[0])}
@@ -70,7 +70,7 @@ def train_head(model: Model, train: EncodedSet, val: EncodedSet, settings: Setti
     model.head.load_state_dict(best)
     model.calibration = None
     parallel.share_weights(model.head)
-    return report(model.head, losses, best_step)
+    return fit_report(model.head, losses, best_step)
 
 
 def _draw_rows(data: EncodedSet, count: int) -> Tensor:

@@ -16,12 +16,12 @@ class Corruption(NamedTuple):
 
     quantiles: Tensor  # [rows, 1], uniform
     noise: Tensor  # [rows, 2, state], normal
-    race: Tensor  # [rows, state], exponential: it draws a stand-in for a missing label
+    exponentials: Tensor  # [rows, state]: they impute a missing label, by the Gumbel-max trick
 
     @classmethod
     def draw(cls, rows: int, space: Space) -> "Corruption":
-        noise, race = torch.randn(rows, 2, space.width), torch.empty(rows, space.width)
-        return cls(torch.rand(rows, 1), noise, race.exponential_())
+        noise, exponentials = torch.randn(rows, 2, space.width), torch.empty(rows, space.width)
+        return cls(torch.rand(rows, 1), noise, exponentials.exponential_())
 
 
 def head_loss(
@@ -29,13 +29,13 @@ def head_loss(
 ) -> Tensor:
     """The cross-entropy of z if the head is anchored, and else the squared error of net."""
     space, method = head.space, head.method
-    features, logits, quantiles, noise, race = (
+    features, logits, quantiles, noise, exponentials = (
         tensor.to(head.temperature) for tensor in (features, logits, *corruption)
     )
     labels = labels.to(features.device)
     log_prior = head.log_prior(logits).clamp(min=LOWEST_LOG_PRIOR)
     # An attribute with no label adds no loss, but the head still needs a likely state there.
-    guesses = space.map(lambda z: z.argmax(dim=1, keepdim=True), log_prior - race.log())
+    guesses = space.map(lambda z: z.argmax(dim=1, keepdim=True), log_prior - exponentials.log())
     prototype = space.to_state(space.one_hot(torch.where(labels < 0, guesses, labels)).to(noise))
     level = method.training_levels(quantiles)
     x, target = method.corrupt(prototype, level, noise.transpose(0, 1))

@@ -10,13 +10,14 @@ from fastflow.training.loss import Corruption, cross_entropy, focused_mean, head
 from fastflow.training.settings import Settings
 
 MEMORY_SHARE = 0.35  # of the device, for activations. Gradients and workspace take as much again.
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def mixed_precision(device: torch.device, settings: Settings) -> torch.autocast:
@@ -77,5 +78,5 @@ def default_rate(classifier: nn.Module) -> float:
     sizes = [
         p.detach().float().square().mean().sqrt() for p in classifier.parameters() if p.ndim > 1
     ]
-    has_norms = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in classifier.modules())
+    has_norms = any(isinstance(m, BATCH_NORMS) for m in classifier.modules())
     return torch.stack(sizes).median().item() * (0.012 if has_norms else 0.002)

@@ -18,13 +18,18 @@ RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # penalties on standardised features, of whic
 
 def train_probe(model: Model, train: EncodedSet, val: EncodedSet) -> tuple[EncodedSet, EncodedSet]:
     """Returns the two sets with the new layer's logits."""
-    assert model.last_layer is not None
+    if model.last_layer is None:
+        raise ValueError("a linear probe reads the last layer's input: leave out feature_layer")
     layer = model.require_classifier().get_submodule(model.last_layer)
+    if layer.bias is None or len(layer.get_parameter("weight")) != model.space.width:
+        raise ValueError(
+            "a linear probe needs a last layer with a bias, and a logit for each class"
+        )
     check_encoded(model, "train", train)
     weight, bias = (layer.get_parameter(name).detach().float().cpu() for name in ("weight", "bias"))
     if not torch.allclose(val.features[0] @ weight.flatten(1).T + bias, val.logits[0], 0.02, 0.02):
         raise ValueError(
-            "this backbone's logits are not those of one layer, so it cannot be probed"
+            "this classifier's logits are not those of one layer, so it cannot be probed"
         )
     weight, bias = fit_linear(model.space, train, val, model.device)
     layer.load_state_dict({"weight": weight.view_as(layer.get_parameter("weight")), "bias": bias})

@@ -3,11 +3,15 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from fastflow.common.checks import positive_integer
 
 AUGMENTATIONS = ("standard", "randaugment", "none")
+CLASSIFIER_EPOCHS = 20
+PAPER_CLASSIFIER_LR = 3e-4  # by itself; the preset has its rate in fine-tuning
+SECOND_STAGE_ONLY = ("steps", "epochs", "focus", "lora_rank")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -86,3 +90,36 @@ class Settings:
         """The settings on which the trained weights depend."""
         incidental = ("workers", "progress", "logs", "checkpoint")
         return {name: value for name, value in vars(self).items() if name not in incidental}
+
+
+def for_stages(
+    preset: str | None,
+    options: dict[str, Any],
+    train_classifier: bool,
+    classifier_epochs: int | None,
+    finetune_lr: float | None,
+    folder: str | os.PathLike[str] | None,
+) -> tuple[Settings, Settings]:
+    """For the classifier by itself, and then for the head or for both."""
+    first = {name: value for name, value in options.items() if name not in SECOND_STAGE_ONLY}
+    epochs = CLASSIFIER_EPOCHS if classifier_epochs is None else classifier_epochs
+    first["epochs"] = positive_integer("classifier_epochs", epochs)
+    if preset and first.get("classifier_lr") is None:
+        first["classifier_lr"] = PAPER_CLASSIFIER_LR
+    second = dict(options)
+    if train_classifier:
+        second.pop("classifier_lr", None)
+    if finetune_lr is not None:
+        if second.get("classifier_lr") is not None:
+            raise ValueError(
+                "classifier_lr has no effect beside finetune_lr without train_classifier"
+            )
+        second["classifier_lr"] = finetune_lr
+    if folder and options.get("checkpoint"):
+        raise ValueError("give checkpoint or checkpoint_dir, not both")
+    if folder:
+        first["checkpoint"] = Path(folder, "classifier.safetensors")
+        second["checkpoint"] = Path(folder, "head.safetensors")
+    elif path := options.get("checkpoint"):
+        first["checkpoint"] = Path(path).with_stem(f"{Path(path).stem}.classifier")
+    return Settings.resolve(preset, first), Settings.resolve(preset, second)

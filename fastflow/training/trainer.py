@@ -18,12 +18,12 @@ from fastflow.model.model import Model
 from fastflow.training import parallel
 from fastflow.training.augment import augment, rand_augment
 from fastflow.training.checkpoint import Checkpoint
-from fastflow.training.ema import Average
+from fastflow.training.ema import MovingAverage
 from fastflow.training.logs import open_logs
 from fastflow.training.objective import Objective
+from fastflow.training.scan import scan_both
 from fastflow.training.selection import Selection
 from fastflow.training.settings import Settings
-from fastflow.training.survey import survey_both
 
 BATCH_SIZE = 64
 EPOCHS = 10
@@ -56,7 +56,7 @@ class Trainer:
             raise ValueError(
                 "training a classifier needs indexable data, with at least two images a process"
             )
-        data = survey_both(model, train, val, settings)
+        data = scan_both(model, train, val, settings)
         self.checkpoint = Checkpoint(
             model,
             settings,
@@ -68,8 +68,10 @@ class Trainer:
         )
         # Equal batches, so that BatchNorm never meets a last batch of one image.
         batch_size = settings.batch_size or BATCH_SIZE
-        self.epoch = min(math.ceil(self.count / batch_size), self.count // (2 * parallel.size()))
-        self.steps = settings.steps or self.epoch * (settings.epochs or EPOCHS)
+        self.epoch_steps = min(
+            math.ceil(self.count / batch_size), self.count // (2 * parallel.size())
+        )
+        self.steps = settings.steps or self.epoch_steps * (settings.epochs or EPOCHS)
         # Never so often that validation takes more than a few percent of the time.
         self.check_every = max(CHECK_EVERY, 6 * (val.count or 0) // batch_size)
 
@@ -93,7 +95,7 @@ class Trainer:
         )
         parallel.share_weights(model)
         self.selection = Selection(val, settings, with_head)
-        self.average = Average(model, settings.ema)
+        self.average = MovingAverage(model, settings.ema)
         self.micro_batch = settings.micro_batch or self.objective.micro_batch(self.example)
         self.forward: nn.Module = self.objective
         if parallel.size() > 1:
@@ -114,7 +116,7 @@ class Trainer:
                 for pixels, labels in self.rest_of_epoch().load(settings.workers, model.device):
                     loss = self.train_step(pixels, labels)
                     bar.update()
-                    position = self.step % self.epoch
+                    position = self.step % self.epoch_steps
                     if position % self.check_every and self.step < self.steps:
                         continue
                     scores = self.selection.check(self.average.module, self.step)
@@ -133,10 +135,10 @@ class Trainer:
 
     def train_step(self, pixels: Tensor, labels: Tensor) -> Tensor:
         settings, model = self.settings, self.model
-        rise = min(1, (self.step + 1) / (WARM_UP * self.steps))
+        warm_up = min(1, (self.step + 1) / (WARM_UP * self.steps))
         for group in self.optimiser.param_groups:
             group["lr"] = (
-                group["peak"] * rise * (1 + math.cos(math.pi * self.step / self.steps)) / 2
+                group["peak"] * warm_up * (1 + math.cos(math.pi * self.step / self.steps)) / 2
             )
         self.optimiser.zero_grad()
         with seeded(settings.seed, self.step, parallel.rank(), 1, device=model.device):
@@ -157,12 +159,14 @@ class Trainer:
 
     def rest_of_epoch(self) -> Batches:
         seed, rank = self.settings.seed, parallel.rank()
-        epoch, position = divmod(self.step, self.epoch)
+        epoch, position = divmod(self.step, self.epoch_steps)
         order = self.train.epoch(seed, epoch)
         steps = range(self.step, self.steps)
         plan = [
             (rows[rank :: parallel.size()].tolist(), (seed, step, rank, 2))
-            for step, rows in zip(steps, np.array_split(order, self.epoch)[position:], strict=False)
+            for step, rows in zip(
+                steps, np.array_split(order, self.epoch_steps)[position:], strict=False
+            )
         ]
         transform = rand_augment if self.settings.augment == "randaugment" else None
         return Batches(self.train, self.model.preprocess, plan, transform)

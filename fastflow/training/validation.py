@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from scipy.optimize import minimize_scalar
@@ -23,6 +23,7 @@ class FitReport:
     temperature: list[float]  # one per attribute
     losses: dict[int, float]  # the validation loss at each step where it was checked
     best_step: int  # the step whose weights were kept; 0 is the weights that fit began with
+    val_rows: list[int] = field(default_factory=list, repr=False)  # of train, if val was split off
 
     @property
     def improved(self) -> bool:
@@ -43,7 +44,7 @@ def fit_temperature(
 def _best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
     # A classifier that gets every row right would be given temperature 0 and be sure of
     # everything. Platt's remedy is to count one more row that it gets wrong.
-    doubt = 1 / (len(labels) + 2)
+    smoothing = 1 / (len(labels) + 2)
     possible = logits.isfinite()
     logits = torch.where(possible, logits, -1e12)
     usable = possible.gather(1, labels[:, None])
@@ -51,8 +52,8 @@ def _best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
     def loss(log_temperature: float) -> float:
         log_p = (logits / math.exp(log_temperature)).log_softmax(dim=1)
         right = (weights * log_p.gather(1, labels[:, None]))[usable].sum()
-        anything = ((weights * log_p * possible).sum(dim=1) / possible.sum(dim=1)).sum()
-        return -float((1 - doubt) * right + doubt * anything)
+        uniform = ((weights * log_p * possible).sum(dim=1) / possible.sum(dim=1)).sum()
+        return -float((1 - smoothing) * right + smoothing * uniform)
 
     return math.exp(minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
 
@@ -88,7 +89,7 @@ class Validation:
         return (torch.cat(parts).cpu() * self.shares).mean().item()
 
 
-def report(head: Head, losses: dict[int, float], best_step: int) -> FitReport:
+def fit_report(head: Head, losses: dict[int, float], best_step: int) -> FitReport:
     """Warn if training came to nothing. `head` has the weights that were kept."""
     if is_untrained(head):
         anchored = head.method.anchored and head.sees_logits

@@ -15,9 +15,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import fastflow
-from fastflow.cli import stages as train
 from fastflow.cli.main import main
 from fastflow.engines.runner import encode_images
+from fastflow.model.backbones import create_model
+from fastflow.training import fit
 
 SMALL = ["--backbone", "test_resnet", "--size", "32", "--head-steps", "10", "--quiet"]
 
@@ -110,7 +111,7 @@ def test_val_is_split_by_subject_before_any_training(photos, tmp_path, monkeypat
         seen.extend({people[path] for path, _ in data.source} for data in arguments[:2])
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(train, "train_classifier", spy)
+    monkeypatch.setattr(fit, "train_classifier", spy)
     data = [photos / "train.csv", "--label", "colour", "--subject", "person"]
     assert run("train", *data, *SMALL, "--from-scratch", "--out", tmp_path / "m") == 130
     assert seen[1] and not seen[0] & seen[1] and seen[0] | seen[1] == set(people.values())
@@ -174,7 +175,7 @@ def test_an_interrupted_command_resumes(photos, tmp_path, monkeypatch):
     command = ["train", photos / "train", *SMALL, "--from-scratch", "--epochs", 2, "--out"]
     assert run(*command, tmp_path / "whole") == 0
     with monkeypatch.context() as patch:
-        patch.setattr(train, "train_head", interrupt)
+        patch.setattr(fit, "train_head", interrupt)
         assert run(*command, tmp_path / "m") == 130
     monkeypatch.setattr(Trainer, "train_step", interrupt)
     assert run(*command, tmp_path / "m") == 0
@@ -225,3 +226,43 @@ def test_predict_reads_every_form_of_one_image_alike(trained, tmp_path, capsys):
     found = [float(row.split(",")[-1]) for row in capsys.readouterr().out.splitlines()[1:]]
     expected = fastflow.sample(fastflow.load(trained), grey).probs[0, 1].item()
     assert found == pytest.approx([expected] * 6, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:training the head did not lower")
+@pytest.mark.parametrize(
+    "flags, options",
+    [
+        (
+            "--from-scratch --epochs 2 --lr 0.01 --head-steps 5",
+            {"train_classifier": True, "classifier_epochs": 2, "classifier_lr": 0.01, "steps": 5},
+        ),
+        (
+            "--linear-probe --finetune full --finetune-epochs 1 --finetune-lr 0.01",
+            {"linear_probe": True, "finetune": "full", "epochs": 1, "finetune_lr": 0.01},
+        ),
+    ],
+)
+def test_python_gives_the_commands_weights(photos, tmp_path, monkeypatch, flags, options):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, *_, **own: create(name, **own))
+    data = [photos / "train.csv", "--label", "colour", "--subject", "person", "--seed", 3]
+    assert run("train", *data, *SMALL[:4], *flags.split(), "--out", tmp_path) == 0
+    model = create_model("test_resnet", {"colour": ["blue", "red"]}, size=32, seed=3)
+    fastflow.fit(model, photos / "train.csv", subject="person", seed=3, **options)
+    expected = fastflow.load(tmp_path).state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_what_runs_only_on_the_cpu_does_not_default_to_a_gpu(
+    photos, trained, tmp_path, monkeypatch, capsys
+):
+    # No machine has this GPU, so a command that picks the default fails.
+    monkeypatch.setattr("fastflow.cli.common.default_device", lambda: torch.device("cuda:99"))
+    model, data = tmp_path / "m", photos / "val"
+    assert run("quantize", trained, data, "--quiet", "--out", model) == 0
+    assert run("predict", model, data) == 1 and "no such GPU" in capsys.readouterr().err
+    for options in (["--precision", "int8"], ["--backend", "cpu"]):
+        assert run("predict", model, data, *options) == 0
+        assert run("evaluate", model, data, "--resamples", 2, "--quiet", *options) == 0
+        assert run("predict", model, data, *options, "--device", "cuda:99") == 1
+    assert run("calibrate", model, data, "--quiet", "--precision", "int8") == 0

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 import fastflow
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.training import objective
-from fastflow.training.fit import train_classifier
 from fastflow.training.loss import focused_mean
 from fastflow.training.settings import Settings
+from fastflow.training.stages import train_classifier
 from fastflow.training.trainer import Trainer
 from tests.models import PREPROCESS, TinyNet
 from tests.training.finetune_script import train
@@ -148,7 +148,7 @@ def test_another_runs_checkpoint_is_refused(photos, tmp_path, monkeypatch):
         train(photos, tmp_path)
     path = tmp_path / "run.safetensors"
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(ValueError, match=r"run\.safetensors is damaged"):
+    with pytest.raises(ValueError, match=r"run\.safetensors is truncated"):
         train(photos, tmp_path)
 
 

@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 import fastflow
 from fastflow.inputs.datasets import LabelledImages, index_labels
 from fastflow.inputs.images import read_batch
-from fastflow.training.ema import Average
+from fastflow.training.ema import MovingAverage
 from fastflow.training.split import split_rows
 from tests.models import PREPROCESS, TinyNet
 
@@ -91,7 +91,7 @@ def test_the_seed_decides_the_weights():
 
 def test_the_average_warms_up_and_covers_batchnorm():
     module = nn.BatchNorm1d(1)
-    average = Average(module, decay=0.999)
+    average = MovingAverage(module, decay=0.999)
     module.running_mean.fill_(1)
     for _ in range(10):
         average.update(module)
@@ -143,8 +143,6 @@ def test_val_must_be_held_out(photos):
     for train, val in ((photos / "train", photos / "train"), (images, Subset(images, [1, 2]))):
         with pytest.raises(ValueError, match="also in train"):
             fastflow.fit(colour_model(), train, val, **QUICK)
-    with pytest.raises(ValueError, match="fit needs val"):
-        fastflow.fit(colour_model(), images, None)
     data = only_in_features(20)
     with pytest.raises(ValueError, match="also in train"):
         fastflow.fit_features(head(), data, data)

@@ -1,4 +1,4 @@
-"""A look at every image before training starts."""
+"""Reads every image before training starts, and checks that val is held out."""
 
 import hashlib
 import warnings
@@ -13,27 +13,25 @@ from fastflow.model.model import Model
 from fastflow.training.settings import Settings
 
 
-def survey(model: Model, data: LabelledImages, settings: Settings) -> tuple[Tensor, Tensor]:
+def scan(model: Model, data: LabelledImages, settings: Settings) -> tuple[Tensor, Tensor]:
     """A digest of each image, and the labels. A bad image stops a run here, before it starts."""
     read = in_order(model, data, settings.workers, settings.seed)
     batches = [(image_digests(model, pixels), labels) for pixels, labels in read]
     if not batches:
         raise ValueError("train and val must both hold images")
-    seen, labels = map(torch.cat, zip(*batches, strict=True))
-    return seen, labels
+    digests, labels = map(torch.cat, zip(*batches, strict=True))
+    return digests, labels
 
 
-def survey_both(
-    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
-) -> str:
-    """Admit both sets, and return a digest of all their images and labels."""
-    surveys = [survey(model, data, settings) for data in (train, val)]
-    admit(model, surveys[0][0], surveys[1][0])
-    parts = [tensor.numpy().tobytes() for pair in surveys for tensor in pair]
+def scan_both(model: Model, train: LabelledImages, val: LabelledImages, settings: Settings) -> str:
+    """Check both sets, and return a digest of all their images and labels."""
+    scans = [scan(model, data, settings) for data in (train, val)]
+    check_held_out(model, scans[0][0], scans[1][0])
+    parts = [tensor.numpy().tobytes() for pair in scans for tensor in pair]
     return hashlib.sha1(b"/".join(parts)).hexdigest()
 
 
-def admit(model: Model, train: Tensor, val: Tensor) -> None:
+def check_held_out(model: Model, train: Tensor, val: Tensor) -> None:
     """Check that val is held out, and have the model remember both."""
     shared = int(torch.isin(val.unique(), train).sum())
     message = f"{shared} of the {len(val)} images in val are also in train"

@@ -1,0 +1,87 @@
+"""The stages of `fit` that run the classifier over images."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+from fastflow.classifier.encoders import Probed
+from fastflow.inference.encoded import EncodedSet
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.model.model import Model
+from fastflow.training import lora
+from fastflow.training.checkpoint import Checkpoint
+from fastflow.training.features import check_encoded, encode
+from fastflow.training.objective import default_rate
+from fastflow.training.probe import train_probe
+from fastflow.training.scan import scan_both
+from fastflow.training.selection import Selection
+from fastflow.training.settings import Settings
+from fastflow.training.trainer import Trainer
+from fastflow.training.validation import FitReport, fit_report
+
+FINETUNE_RATE = 0.3  # of the rate at which the classifier would be trained in the first place
+
+
+def cache_features(
+    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
+) -> tuple[EncodedSet, EncodedSet]:
+    """The frozen classifier's view of both sets. It is the slow part, and so the checkpoint."""
+    data = scan_both(model, train, val, settings)
+    probe = model.last_layer if isinstance(model.classifier, Probed) else None
+    checkpoint = Checkpoint(model, settings, probe, stage="features", data=data)
+    encoded_val = encode(model, val, settings)
+    check_encoded(model, "val", encoded_val)
+    if saved := checkpoint.read():
+        return EncodedSet(**saved[0]["train"]), encoded_val
+    encoded = encode(model, train, settings, augmented=True, progress=True)
+    checkpoint.write({"train": {k: t for k, t in vars(encoded).items() if t is not None}}, {})
+    return encoded, encoded_val
+
+
+def finetune_classifier(
+    model: Model,
+    train: LabelledImages,
+    val: LabelledImages,
+    settings: Settings,
+    how: str,
+    *,
+    with_head: bool = True,
+) -> FitReport:
+    """Train the classifier further: all its weights if `how` is "full", or else adapters."""
+    with training_a_copy(model) as tuned:
+        check_encoded(tuned.float(), "val", encode(tuned, val, settings))
+        classifier, adapters = tuned.require_classifier(), how == "lora"
+        if isinstance(classifier, Probed) and not classifier.probe.weight.any():
+            # The encoder would otherwise bend to a last layer that is still wrong.
+            unsaved = replace(settings, checkpoint=None)
+            train_probe(tuned, *cache_features(tuned, train, val, unsaved))
+        classifier.requires_grad_(True)
+        default = lora.LEARNING_RATE if adapters else FINETUNE_RATE * default_rate(classifier)
+        with lora.adapters(tuned, settings) if adapters else nullcontext():
+            rate = settings.classifier_lr or default
+            options = {"with_head": with_head, "adapters": adapters}
+            selection = Trainer(tuned, train, val, settings, classifier_lr=rate, **options).run()
+    if not with_head:
+        return FitReport(model.head.temperature.tolist(), selection.losses, selection.best_step)
+    return fit_report(model.head, selection.losses, selection.best_step)
+
+
+def train_classifier(
+    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
+) -> Selection:
+    """Train a classifier that is new to the labels, in place."""
+    classifier = model.float().require_classifier()
+    if not any(parameter.requires_grad for parameter in classifier.parameters()):
+        raise ValueError("no weight of the classifier requires a gradient, so none can be trained")
+    rate = settings.classifier_lr or default_rate(classifier)
+    return Trainer(model, train, val, settings, classifier_lr=rate, with_head=False).run()
+
+
+@contextmanager
+def training_a_copy(model: Model) -> Iterator[Model]:
+    """The model takes the copy's weights if the block succeeds. The user's module never changes."""
+    copied = copy.deepcopy(model)
+    yield copied
+    model.classifier, model.head = copied.classifier, copied.head
+    model.seen, model.calibration = copied.seen, None
