@@ -205,7 +205,7 @@ def test_a_gallery_may_exceed_what_one_call_holds(here, monkeypatch):
         ("fit e.npz --out d", "--identities"),
         ("fit e.npz bfw.csv --out c", "--overwrite"),
         ("score c e.npz bfw.csv --out bfw.csv --overwrite", "also an input"),
-        ("score e.npz e.npz bfw.csv", "e.npz is truncated, or is not a calibrator"),
+        ("score e.npz e.npz bfw.csv", "e.npz is truncated or damaged"),
         ("fit e.npz bfw.csv --method gst --clusters 3 --out d", "--clusters has no effect"),
         ("fit e.npz bfw.csv --group race --out d", "no column 'race'"),
     ],
