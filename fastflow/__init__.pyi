@@ -18,6 +18,7 @@ from .inputs.preprocess import Preprocess as Preprocess
 from .integrations.ode import solve as solve
 from .integrations.onnx import export as export
 from .integrations.sklearn import FlowClassifier as FlowClassifier
+from .model.backbones import create_model as create_model
 from .model.model import Model as Model
 from .model.model import load as load
 from .sampler.result import Result as Result

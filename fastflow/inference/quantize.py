@@ -61,7 +61,7 @@ def quantize(
     images = _spread(model, LabelledImages(source, model.attributes, columns, file, root))
     shape = tuple(images.shape[1:])
     try:
-        graph, _ = onnxruntime.trace(model, shape, torch.get_num_threads(), few=False)
+        graph, _ = onnxruntime.trace(model, shape, torch.get_num_threads(), few=False, general=True)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"this classifier has no int8 form: {first_line(error)}") from error
     batches = (model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH))

@@ -41,7 +41,8 @@ def quantiles(space: Space, draws: Tensor, level: float) -> Tensor:
             found.append(low + place % 1 * (high - low) + 0 * rising[:, last])  # NaN sorts last
         return torch.stack(found, dim=2)
 
-    if torch.jit.is_tracing() or draws.numel() <= SORTED_VALUES:
+    # A tracer passes a subclass, and must see one part whatever the batch.
+    if type(draws) is not Tensor or draws.numel() <= SORTED_VALUES:
         return bounds(draws)
     return torch.cat(list(map(bounds, draws.split(max(1, SORTED_VALUES // draws[0].numel())))))
 
