@@ -3,9 +3,11 @@
 import glob
 import os
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+Location = str | os.PathLike[str]
 
 
 @contextmanager
@@ -19,6 +21,14 @@ def atomic(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """All are written before any takes its name, in this order, so a full disk changes nothing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as drafts:
+        for name in reversed(list(files)):
+            drafts.enter_context(atomic(folder / name)).write_bytes(files[name])
 
 
 def remove_drafts(path: Path) -> None:

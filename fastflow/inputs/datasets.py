@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from fastflow.common.arrays import as_array
+from fastflow.common.files import Location
 from fastflow.common.labels import listed, match_labels, spelling
 from fastflow.common.tensors import slices
 from fastflow.inputs.folders import read_folder
 from fastflow.inputs.tables import read_table
 
 Attributes = Mapping[str, Sequence[str]]
-Location = str | os.PathLike[str]
 
 SAMPLER_DRAWS = 20  # epochs of a random sampler, which by then has drawn nearly all that it can
 
@@ -73,11 +74,19 @@ def label_columns(label: str | Sequence[str] | None, attributes: Attributes) -> 
     return [name or next(others, names[i]) for i, name in enumerate(own)]
 
 
+def _label_array(labels: Any) -> np.ndarray:
+    """Any of the labels, or of their parts, may be a tensor on a GPU."""
+    if isinstance(labels, list | tuple):
+        nested = (Tensor, list, tuple)
+        labels = [_label_array(part) if isinstance(part, nested) else part for part in labels]
+    return as_array(labels)
+
+
 def index_labels(labels: Any, attributes: Attributes) -> Tensor:
     """Class indices or names, one column per attribute, as [images, attributes] indices."""
     if set(map(str, getattr(labels, "columns", ()))) == set(attributes):
         labels = labels.rename(columns=str)[list(attributes)]
-    array = labels.cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    array = _label_array(labels)
     if array.ndim == 1:
         array = array[:, None]
     if array.ndim != 2 or array.shape[1] != len(attributes):
@@ -121,12 +130,9 @@ class LabelledImages:
         self.attributes = attributes
         if isinstance(data, LabelledFiles | str | os.PathLike) or hasattr(data, "columns"):
             names = label_columns(label, attributes)
-            files = (
-                data
-                if isinstance(data, LabelledFiles)
-                else read_labelled_files(data, names, file, root)
-            )
-            data = list(zip(files.paths, files.labels(attributes, names), strict=True))
+            if not isinstance(data, LabelledFiles):
+                data = read_labelled_files(data, names, file, root)
+            data = list(zip(data.paths, data.labels(attributes, names), strict=True))
         elif not isinstance(data, Dataset | DataLoader | Sequence):
             raise TypeError(
                 "labelled images must be a table, a folder of class folders, a Dataset or a "
@@ -174,9 +180,8 @@ class LabelledImages:
         loader = self.source
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return list(
-                map(int, loader.sampler if loader.batch_size else chain(*loader.batch_sampler))
-            )
+            rows = loader.sampler if loader.batch_size else chain(*loader.batch_sampler)
+            return list(map(int, rows))
 
     def take(self, rows: Sequence[int]) -> tuple[Any, Tensor]:
         if not isinstance(self.source, DataLoader):
@@ -196,11 +201,11 @@ class LabelledImages:
 
     def _collate(self, rows: Sequence[Any]) -> tuple[list[Any], Tensor]:
         images, labels = zip(*map(_pair, rows), strict=True)
-        return list(images), self.indices([np.asarray(label) for label in labels])
+        return list(images), self.indices(labels)
 
     def indices(self, labels: Any) -> Tensor:
-        if self._names is not None and np.asarray(labels).dtype.kind in "iu":
-            labels = np.array(self._names)[np.asarray(labels)]
+        if self._names is not None and (array := _label_array(labels)).dtype.kind in "iu":
+            labels = np.array(self._names)[array]
         return index_labels(labels, self.attributes)
 
 
