@@ -33,7 +33,7 @@ class RoundedDown(Preprocess):
 def resolve_preprocess(given: object, classifier: nn.Module) -> Preprocess | None:
     """The preprocessing that the user gave, or else the one in the classifier's own config."""
     if given is None:
-        return _own(without_probe(classifier))
+        return _from_classifier(without_probe(classifier))
     if isinstance(given, Preprocess):
         return given
     if isinstance(given, Mapping):
@@ -51,7 +51,7 @@ def from_fields(rounding: str | None = None, **fields: Any) -> Preprocess:
     return (RoundedDown if rounding else Preprocess)(**fields)
 
 
-def _own(classifier: nn.Module) -> Preprocess | None:
+def _from_classifier(classifier: nn.Module) -> Preprocess | None:
     if not is_transformers(classifier):
         config = getattr(classifier, "pretrained_cfg", None)
         return from_timm(config) if config else None
@@ -81,7 +81,7 @@ def from_transformers(processor: Any) -> Preprocess:
     shapes = ((211, 307, 3), (331, 223, 3))
     images = [Image.fromarray(generator.integers(0, 256, shape, np.uint8)) for shape in shapes]
     theirs = [processor(image, return_tensors="pt")["pixel_values"][0] for image in images]
-    for found in _readings(processor, theirs[0].shape[-2:]):
+    for found in _candidates(processor, theirs[0].shape[-2:]):
         ours = found.normalise(read_batch(images, found))
         # Pillow and torchvision round differently, by less than one grey level on average.
         level = 1 / (255 * max(found.std))
@@ -94,7 +94,7 @@ def from_transformers(processor: Any) -> Preprocess:
     )
 
 
-def _readings(processor: Any, size: tuple[int, int]) -> Iterator[Preprocess]:
+def _candidates(processor: Any, size: tuple[int, int]) -> Iterator[Preprocess]:
     """What the settings mean to the families that only resize, crop and normalise."""
     settings = processor.to_dict()
     normalised = settings.get("do_normalize")
@@ -140,11 +140,7 @@ def _from_torchvision(transform: Any) -> Preprocess:
     channels, scaled = 3, False
     for step in getattr(transform, "transforms", [transform]):
         kind = type(step).__name__
-        if (
-            kind == "Resize"
-            and "size" not in options
-            and not (step.max_size or "resize" in options)
-        ):
+        if kind == "Resize" and "resize" not in options and not step.max_size:
             filter_name = getattr(step.interpolation, "value", step.interpolation)
             options.update(resize=step.size, interpolation=filter_name)
         elif kind == "CenterCrop" and "resize" in options and "size" not in options:

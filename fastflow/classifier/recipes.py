@@ -32,22 +32,24 @@ OPTIONS = {
 WORD = re.compile(r"[\w+-]*")  # so neither a path nor a repository
 # What builders raise for an option that they lack, and models for an input that they cannot take.
 FAILURES = (TypeError, ValueError, RuntimeError, AssertionError, LookupError, ArithmeticError)
+_BYTES = "the memory in bytes that the classifier's recipe needs beside its weights"
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def outline(recipe: Recipe) -> dict[str, torch.Size]:
+def weight_shapes(recipe: Recipe) -> dict[str, torch.Size]:
     """The shapes of the recipe's weights, found without making them."""
-    maker = _maker(recipe)
+    builder = _builder(recipe)
     with torch.random.fork_rng(devices=[]):
-        return shapes(build_weightless(maker))
+        return shapes(build_weightless(builder))
 
 
 def build(recipe: Recipe) -> nn.Module:
-    """The recipe's architecture, with random weights. Check its `outline` first."""
+    """The recipe's architecture, with random weights. Check its `weight_shapes` first."""
     with torch.random.fork_rng(devices=[]):
-        return _maker(recipe)()
+        return _builder(recipe)()
 
 
-def _maker(recipe: Recipe) -> Callable[[], nn.Module]:
+def _builder(recipe: Recipe) -> Callable[[], nn.Module]:
     library, name, options = recipe["library"], recipe["name"], recipe["options"]
     refusal = ValueError(
         f"the classifier's recipe is not one that fastflow writes: {recipe!s:.200}"
@@ -142,7 +144,7 @@ def find_recipe(classifier: nn.Module, input_shape: tuple[int, ...]) -> Recipe |
     probe = torch.randn(1, *input_shape, generator=torch.Generator().manual_seed(0), device="cpu")
     for recipe in _candidates(classifier):
         try:
-            if outline(recipe) != shapes(classifier):
+            if weight_shapes(recipe) != shapes(classifier):
                 continue
             # Equal shapes say nothing of strides, activations or pooling.
             rebuilt = build(recipe).to(like)
@@ -195,12 +197,6 @@ def shapes(module: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in module.state_dict().items()}
 
 
-_BYTES = "the memory in bytes that the classifier's recipe needs beside its weights"
-
-
-_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
 def build_weightless(build: Callable[[], nn.Module]) -> nn.Module:
     """The module without its weights. A builder that asks for too much else is stopped."""
     with _Weightless() as mode:
@@ -224,9 +220,7 @@ class _Weightless(TorchDispatchMode):
         if func._schema.is_mutable or func.is_view:
             return func(*args, **kwargs) if real or func.is_view else args[0]
         self.tensors += 1
-        check_limit(
-            "the number of tensors in the classifier's recipe", self.tensors, MAX_RECIPE_TENSORS
-        )
+        check_limit("the number of tensors in the recipe", self.tensors, MAX_RECIPE_TENSORS)
         if _READS_VALUES.isdisjoint(func.tags):
             device = {"device": torch.device("meta")} if "device" in kwargs else {}
             planned = func(*tree_map_only(Tensor, lambda t: t.to("meta"), args), **kwargs | device)

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from fastflow.classifier import recipes
 from fastflow.classifier.encoders import without_probe
 from fastflow.classifier.features import unwrap
 from fastflow.common.checks import MAX_CONFIG_BYTES, MAX_WEIGHTS_BYTES, check_bytes
-from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.files import refuse_existing, write_files
 from fastflow.common.stored import Format
 from fastflow.common.thresholds import Calibration
 from fastflow.common.weights import cpu_copy, plain_name
@@ -65,14 +64,10 @@ def write(
     earlier = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
     # Saving the same model again loses nothing, and every process under torchrun does so.
     check_destination(folder, overwrite or earlier in (text, b""))
-    folder.mkdir(parents=True, exist_ok=True)
     files = {weights: data, CONFIG: text}
     if is_replaceable(folder / CARD):
         files[CARD] = card(config)
-    # All are written before any takes its name, in that order, so a full disk changes nothing.
-    with ExitStack() as drafts:
-        for name in reversed(files):
-            drafts.enter_context(atomic(folder / name)).write_bytes(files[name])
+    write_files(folder, files)
     for name in set(WEIGHTS.findall(earlier.decode("latin-1"))) - {weights}:
         (folder / name).unlink(missing_ok=True)
 
@@ -81,10 +76,11 @@ def read(
     location: str | os.PathLike[str], revision: str | None
 ) -> tuple[Path, dict[str, Any], dict[str, Tensor]]:
     """The config's path, its checked fields, and the tensors."""
-    source = hub.locate(location, revision)
-    path = source.file(CONFIG, MAX_CONFIG_BYTES)
+    path = hub.fetch(location, revision, CONFIG, MAX_CONFIG_BYTES)
     config = _read_config(path)
-    return path, config, _read_weights(source.file(config["weights"], MAX_WEIGHTS_BYTES))
+    commit = path.parent.name if hub.repository(location) else None  # a branch may move meanwhile
+    weights = hub.fetch(location, commit, config["weights"], MAX_WEIGHTS_BYTES)
+    return path, config, _read_weights(weights)
 
 
 def describe_classifier(classifier: nn.Module, preprocess: Preprocess | None) -> recipes.Recipe:
@@ -111,7 +107,7 @@ def restore_classifier(
             "pass one to fastflow.load(folder, classifier=...)"
         )
     prefix = "classifier.encoder." if recipe.get("probe") else "classifier."
-    for name, shape in recipes.outline(recipe).items():
+    for name, shape in recipes.weight_shapes(recipe).items():
         if prefix + name not in weights or weights[prefix + name].shape != shape:
             raise ValueError(f"{MISFIT}: {recipe['name']} needs {name} of shape {list(shape)}")
     return recipes.build(recipe)

@@ -2,9 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 
 from fastflow.common.checks import check_bytes
@@ -33,49 +32,25 @@ def repository(given: str | os.PathLike[str]) -> str | None:
     return text
 
 
-@dataclass
-class Folder:
-    path: Path
-
-    def file(self, name: str, limit: int) -> Path:
-        path = self.path / name
-        if not path.is_file():
-            raise FileNotFoundError(f"{self.path} is not a saved model: it has no {name}")
-        check_bytes(path, path.stat().st_size, limit)
-        return path
-
-
-@dataclass
-class Repository:
-    name: str
-    revision: str | None
-
-    def file(self, name: str, limit: int) -> Path:
-        """Download one file, unless the cache has it. Later ones come from the same commit."""
+def fetch(given: str | os.PathLike[str], revision: str | None, name: str, limit: int) -> Path:
+    """One of a model's files, of up to `limit` bytes. On the Hub, its folder is its commit."""
+    if repo := repository(given):
         import huggingface_hub as client
 
-        where = {"repo_id": self.name, "filename": name, "revision": self.revision}
-        size = 0
-        if not isinstance(client.try_to_load_from_cache(**where), str):  # type: ignore[arg-type]
-            with suppress(Exception):  # the download meets the same fault, and says more of it
-                size = client.get_hf_file_metadata(client.hf_hub_url(**where)).size or 0  # type: ignore[arg-type]
-        check_bytes(f"{name} of {self.name}", size, limit)
+        download = partial(client.hf_hub_download, repo, name, revision=revision)
         try:
-            path = Path(client.hf_hub_download(**where))  # type: ignore[call-overload]
+            check_bytes(f"{name} of {repo}", download(dry_run=True).file_size, limit)
+            path = Path(download())
         except (client.errors.HfHubHTTPError, client.errors.EntryNotFoundError) as error:
             raise FileNotFoundError(
-                f"there is no folder {self.name}, and the Hugging Face Hub gave no {name} for that "
+                f"there is no folder {repo}, and the Hugging Face Hub gave no {name} for that "
                 f"id: {' '.join(str(error).split())}"
             ) from error
-        self.revision = path.parent.name
-        return Folder(path.parent).file(name, limit)
-
-
-def locate(given: str | os.PathLike[str], revision: str | None) -> Folder | Repository:
-    if name := repository(given):
-        return Repository(name, revision)
-    if revision is not None:
+    elif revision is not None:
         raise ValueError(
             f"{given} is a folder, which has no revisions: for the Hub, give hf://{given}"
         )
-    return Folder(Path(given))
+    elif not (path := Path(given, name)).is_file():
+        raise FileNotFoundError(f"{given} is not a saved model: it has no {name}")
+    check_bytes(path, path.stat().st_size, limit)
+    return path

@@ -117,6 +117,16 @@ def test_a_file_over_the_limit_is_not_downloaded(requests, monkeypatch):
     assert [name for verb, _, name in requests if verb == "GET"] == ["config.json"]
 
 
+def test_a_cached_config_lets_no_larger_one_past_the_limit(requests, monkeypatch, tmp_path):
+    fastflow.load("me/model")
+    (tmp_path / COMMITS["old"] / "config.json").write_bytes(b" " * (2**22 + 1))
+    monkeypatch.setitem(COMMITS, "main", COMMITS["old"])
+    requests.clear()
+    with pytest.raises(ValueError, match="the limit is 4,194,304"):
+        fastflow.load("me/model")
+    assert {verb for verb, *_ in requests} == {"HEAD"}
+
+
 def test_the_hub_can_read_the_card(tmp_path):
     random_model((2,), 9).save(tmp_path)
     assert huggingface_hub.ModelCard.load(tmp_path / "README.md").data.library_name == "fastflow"

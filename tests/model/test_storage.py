@@ -297,7 +297,7 @@ def test_huge_configs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
 def test_a_recipe_can_name_no_code_and_no_download(changes):
     # Only the check runs, so nothing would be fetched even if it let one through.
     with pytest.raises(ValueError, match=r"has no (classifier|image model)|not one that fastflow"):
-        recipes._maker(changes["classifier"])
+        recipes._builder(changes["classifier"])
 
 
 def test_the_card_follows_the_model_until_it_is_edited(tmp_path):
