@@ -12,13 +12,13 @@ from fastflow.audit.groups import Grouping, Groups, title
 from fastflow.audit.tally import Predictions, Sums
 from fastflow.common.metrics import wilson
 
-# A larger stratum is dealt at random into this many lots, which are resampled. Their sums are
+# A larger stratum is split at random into this many bins, which are resampled. Their sums are
 # independent and alike, as rows are, so that is still a bootstrap, at a cost that stops growing.
-LOTS = 1000
+STRATUM_BINS = 1000
 
 
 @dataclass(frozen=True)
-class Measured:
+class GroupMetrics:
     """One group. Entry 0 of each array is the estimate, and the others are resamples."""
 
     name: str
@@ -41,9 +41,9 @@ class Bootstrap:
     ) -> None:
         self.systems, self.groups, self.positive = systems, groups, positive
         self.resamples, self.seed = resamples, seed
-        self._measured: dict[Grouping, list[Measured]] = {}
+        self._measured: dict[Grouping, list[GroupMetrics]] = {}
 
-    def measured(self, grouping: Grouping) -> list[Measured]:
+    def measured(self, grouping: Grouping) -> list[GroupMetrics]:
         if grouping not in self._measured:
             self._measured[grouping] = [self._measure(*m) for m in self.groups.members(grouping)]
         return self._measured[grouping]
@@ -73,12 +73,12 @@ class Bootstrap:
                 groups += [key | {"group": member.name, "images": member.count} | r for r in rows]
         return pd.DataFrame(summary), pd.DataFrame(groups)
 
-    def _measure(self, name: str, strata: list[int]) -> Measured:
+    def _measure(self, name: str, strata: list[int]) -> GroupMetrics:
         totals: dict[str, Sums] = {system: {} for system in self.systems}
         for stratum in strata:
-            rows, lots, weights = self._deal(stratum)
+            rows, bins, weights = self._resample(stratum)
             for system, predictions in self.systems.items():
-                for term, part in predictions.sums(rows, lots, weights.shape[1]).items():
+                for term, part in predictions.sums(rows, bins, weights.shape[1]).items():
                     totals[system][term] = totals[system].get(term, 0) + weights @ part
         rows = np.concatenate([self.groups.strata[stratum] for stratum in strata])
         scores, rates, denominators = {}, {}, {}
@@ -94,13 +94,13 @@ class Bootstrap:
                 own |= {metric: rate[:, 0] for metric, rate in rates[system].items()}
                 counts["true_positive_rate"] = sums["true"][0, self.positive]
             denominators[system] = counts
-        return Measured(name, len(rows), scores, rates, denominators)
+        return GroupMetrics(name, len(rows), scores, rates, denominators)
 
-    def _deal(self, stratum: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A stratum's rows, their lots, and how often each resample takes each lot."""
+    def _resample(self, stratum: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A stratum's rows, their bins, and how often each resample takes each bin."""
         generator = np.random.default_rng([self.seed, stratum])
         rows = self.groups.strata[stratum]
-        size = min(len(rows), LOTS)
+        size = min(len(rows), STRATUM_BINS)
         picks = generator.integers(size, size=(self.resamples + 1, size))
         picks[0] = np.arange(size)
         picks += size * np.arange(len(picks))[:, None]

@@ -28,15 +28,14 @@ TITLES = {
     "brier": "Brier",
     "true_positive_rate": "True-positive rate",
 }
-OF_GROUPS = (
-    "avg_group_accuracy",
-    "min_group_accuracy",
-    "max_group_accuracy",
-    "std",
-    "ser",
-    "parity",
-    "eod",
-)
+SPREADS = ("avg_group_accuracy", "min_group_accuracy", "max_group_accuracy", "std", "ser")
+OF_GROUPS = (*SPREADS, "parity", "eod")
+OPENINGS = {
+    "helped": "The head helped.",
+    "hurt": "The head hurt.",
+    "mixed": "The head helped in one way and hurt in another.",
+    "no difference": "The head made no measurable difference.",
+}
 
 
 def number(metric: str, value: float, signed: bool = False) -> str:
@@ -72,15 +71,9 @@ def outcome(section: Section) -> str | None:
         for m, better in (("accuracy", 1), ("aurc", -1))
         if row[f"{m}_low"] * row[f"{m}_high"] > 0 and abs(row[m]) > NEGLIGIBLE
     }
-    return (
-        "mixed"
-        if len(signs) == 2
-        else "helped"
-        if 1 in signs
-        else "hurt"
-        if signs
-        else "no difference"
-    )
+    if len(signs) == 1:
+        return "helped" if 1 in signs else "hurt"
+    return "mixed" if signs else "no difference"
 
 
 def findings(section: Section) -> list[str]:
@@ -89,12 +82,7 @@ def findings(section: Section) -> list[str]:
     lines = [f"The predictions are {accuracy}% right ({spread}) on {overall['images']:,} images."]
     if verdict := outcome(section):
         row = section.summary[section.summary["system"] == DIFFERENCE].iloc[0]
-        opening = {
-            "helped": "The head helped.",
-            "hurt": "The head hurt.",
-            "mixed": "The head helped in one way and hurt in another.",
-            "no difference": "The head made no measurable difference.",
-        }[verdict]
+        opening = OPENINGS[verdict]
         lines[0] = (
             "{} It is {}% right on {:,} images. Against the classifier's temperature-scaled "
             "softmax, accuracy changed by {} points ({}), and the error averaged over all "
@@ -104,15 +92,12 @@ def findings(section: Section) -> list[str]:
     if overall["grouping"] == EVERYONE:
         return [*lines, "No groups were given, so this says nothing of how errors fall on them."]
     worst = groups.iloc[groups["accuracy"].argmin()]
-    clear = worst["accuracy_high"] < overall["accuracy"]
+    chance = "That could be chance: its interval reaches the overall accuracy."
+    if worst["accuracy_high"] < overall["accuracy"]:
+        chance = "Its whole interval is below the overall accuracy."
     lines.append(
-        "{} fares worst: {}% right ({}) on {:,} images. ".format(
-            worst["group"], *cell(worst, "accuracy"), worst["images"]
-        )
-        + (
-            "Its whole interval is below the overall accuracy."
-            if clear
-            else "That could be chance: its interval reaches the overall accuracy."
+        "{} fares worst: {}% right ({}) on {:,} images. {}".format(
+            worst["group"], *cell(worst, "accuracy"), worst["images"], chance
         )
     )
     if "coverage" in groups and overall["coverage"] < 1:

@@ -1,10 +1,14 @@
 """Rows sorted into groups, and into the intersections of groups."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fastflow.common.arrays import as_array
+from fastflow.common.checks import check_limit
 from fastflow.common.labels import find_classes, match_labels
 
 MISSING = "(missing)"
@@ -12,6 +16,19 @@ EVERYONE = "all"
 MAX_GROUPS = 500
 
 Grouping = tuple[str, ...]  # column names; none is all rows as one group
+
+
+def code_groups(groups: Any) -> tuple[np.ndarray, list[str]]:
+    """Indices in the shape of `groups`, and the names. Empty values are the last group."""
+    given = np.array(groups, object) if isinstance(groups, list | tuple) else as_array(groups)
+    codes, values = pd.factorize(given.ravel())  # None and NaN get −1
+    texts = ["", *("" if value == MISSING else str(value).strip() for value in values)]
+    counts: Counter[str] = Counter()
+    for text, count in zip(texts, np.bincount(codes + 1, minlength=1).tolist(), strict=True):
+        counts[text] += count
+    names = find_classes(counts)
+    indices = np.array(match_labels(texts, names), np.int32) % (len(names) + 1)
+    return indices[codes + 1].reshape(given.shape), [*names, MISSING] if counts[""] else names
 
 
 class Groups:
@@ -23,17 +40,12 @@ class Groups:
         self.stratum = np.zeros(count, int)
         codes = {}
         for name, cells in columns.items():
-            values = find_classes(cells)
-            codes[name] = np.array(match_labels(cells, values)) % (len(values) + 1)
-            self.values[name] = [*values, MISSING]
-            self.stratum = pd.factorize(self.stratum * (len(values) + 1) + codes[name], sort=True)[
-                0
-            ]
-        if self.stratum.max() >= MAX_GROUPS:
-            raise ValueError(
-                f"{' × '.join(columns)} makes {self.stratum.max() + 1} groups, and a report takes "
-                f"{MAX_GROUPS}: use fewer columns, or put numbers into ranges"
-            )
+            codes[name], self.values[name] = code_groups(cells)
+            joint = self.stratum * len(self.values[name]) + codes[name]
+            self.stratum, _ = pd.factorize(joint, sort=True)
+        what = f"the number of groups of {title(list(columns))}"
+        advice = "use fewer columns, or put numbers into ranges"
+        check_limit(what, self.stratum.max() + 1, MAX_GROUPS, advice)
         order = np.argsort(self.stratum, kind="stable")
         self.strata = np.split(order, np.bincount(self.stratum).cumsum()[:-1])
         self._codes = {

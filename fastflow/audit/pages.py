@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from fastflow import __version__
-from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.files import refuse_existing, write_files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,11 +31,7 @@ class Document(ABC):
         """Write report.json and a self-contained report.html."""
         check_destination(Path(folder), overwrite)
         texts = json.dumps(self.to_dict(), indent=1, ensure_ascii=False), self.to_html()
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        # Both are written before either is replaced, so a full disk leaves the old two.
-        with atomic(Path(folder, FILES[0])) as first, atomic(Path(folder, FILES[1])) as second:
-            for draft, text in zip((first, second), texts, strict=True):
-                draft.write_text(text, "utf-8")
+        write_files(Path(folder), dict(zip(FILES, map(str.encode, texts), strict=True)))
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:

@@ -1,10 +1,12 @@
 """The report's figures. Each is narrow enough to read on a phone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
@@ -18,7 +20,8 @@ STYLES: list[dict[str, Any]] = [
     {"color": "#c4610a", "marker": "s", "linestyle": "--", "linewidth": 1.3},
 ]
 FONT: Any = {"font.size": 9}
-NAMED_LINES = 3  # groups that the coverage plot names, from the lowest
+GREY: Any = {"color": "#b5b5b5", "linewidth": 0.8}
+COVERAGE_LOOKS = ("C2-", "C3--", "C4-.")  # of the groups that the plot names, from the lowest
 
 
 def blank(height: float = 3.0) -> tuple[Figure, Axes]:
@@ -36,10 +39,16 @@ def short(name: str) -> str:
     return name if len(name) <= 28 else f"{name[:13]}…{name[-14:]}"
 
 
-def legend(axes: Axes, lines: Sequence[Any], names: Sequence[str], **look: Any) -> None:
-    """Names for the first of `lines`, shown as they are written."""
-    box = axes.legend(lines[: len(names)], [*map(short, names)], frameon=False, fontsize=8, **look)
-    for text in box.get_texts():
+def group_lines(
+    axes: Axes, curves: Sequence[pd.DataFrame], names: Sequence[str], looks: Sequence[str], loc: Any
+) -> None:
+    """A line for each frame of x and y: grey, once `looks` run out. The first ones get `names`."""
+    lines = []
+    for i, curve in enumerate(curves):
+        x, y = curve.to_numpy().T
+        lines += axes.plot(x, y, looks[i], zorder=3) if i < len(looks) else axes.plot(x, y, **GREY)
+    shown = [*map(short, names[: len(lines)])]
+    for text in axes.legend(lines[: len(shown)], shown, frameon=False, fontsize=8, loc=loc).texts:
         text.set_parse_math(False)
 
 
@@ -63,18 +72,17 @@ def groups(section: Section) -> Figure:
     return figure
 
 
-def _against_rate(metric: str, name: str) -> Callable[[Section], Figure]:
-    def plot(section: Section) -> Figure:
-        figure, axes = blank()
-        for (system, own), style in zip(
-            section.curves.groupby("system", sort=False), STYLES, strict=False
-        ):
-            axes.plot(own["rate"], own[metric], label=system, markersize=2.5, **style)
-        axes.set(xlabel="share of images accepted", ylabel=name)
-        axes.legend(frameon=False)
-        return figure
+def _by_system(rows: pd.DataFrame) -> Iterator[tuple[Any, dict[str, Any]]]:
+    return zip(rows.groupby("system", sort=False), STYLES, strict=False)
 
-    return plot
+
+def against_rate(metric: str, name: str, section: Section) -> Figure:
+    figure, axes = blank()
+    for (system, own), style in _by_system(section.curves):
+        axes.plot(own["rate"], own[metric], label=system, markersize=2.5, **style)
+    axes.set(xlabel="share of images accepted", ylabel=name)
+    axes.legend(frameon=False)
+    return figure
 
 
 def coverage(section: Section) -> Figure:
@@ -82,13 +90,9 @@ def coverage(section: Section) -> Figure:
     rows = section.coverage[section.coverage["system"] == section.coverage["system"].iloc[0]]
     figure, axes = blank()
     order = rows.groupby("group")["coverage"].mean().sort_values().index
-    lines = []
-    for i, group in enumerate(order):
-        own = rows[rows["group"] == group]
-        named = {"color": f"C{i + 2}", "linestyle": ["-", "--", "-."][i % 3], "zorder": 3}
-        look: Any = named if i < NAMED_LINES else {"color": "#b5b5b5", "linewidth": 0.8}
-        lines += axes.plot(own["rate"], own["coverage"], **look)
-    legend(axes, lines, [*order[:NAMED_LINES], "other groups"][: len(lines)])
+    curves = [rows.loc[rows["group"] == group, ["rate", "coverage"]] for group in order]
+    names = [*order[: len(COVERAGE_LOOKS)], "other groups"]
+    group_lines(axes, curves, names, COVERAGE_LOOKS, "best")
     axes.set(xlabel="share of images accepted", ylabel="share of the group accepted")
     return figure
 
@@ -98,27 +102,21 @@ def reliability(section: Section) -> Figure:
     rows = section.reliability
     low = min(rows["confidence"].min(), 0.5)
     axes.plot([low, 1], [low, 1], color="#555", linewidth=0.8, label="perfect")
-    for (system, own), style in zip(rows.groupby("system", sort=False), STYLES, strict=False):
+    for (system, own), style in _by_system(rows):
         axes.plot(own["confidence"], own["accuracy"], label=system, markersize=0, **style)
         sizes = 8 + 90 * own["images"] / rows["images"].max()
-        axes.scatter(
-            own["confidence"],
-            own["accuracy"],
-            sizes,
-            style["color"],
-            marker=style["marker"],
-            alpha=0.7,
-        )
+        look = {"color": style["color"], "marker": style["marker"], "alpha": 0.7}
+        axes.scatter(own["confidence"], own["accuracy"], sizes, **look)
     axes.set(xlabel="confidence (larger marks hold more images)", ylabel="accuracy")
     axes.legend(frameon=False)
     return figure
 
 
-PLOTS = {
+PLOTS: dict[str, Callable[[Section], Figure]] = {
     "groups": groups,
-    "accuracy": _against_rate("accuracy", "accuracy of those accepted"),
-    "std": _against_rate("std", "STD of the groups' accuracies"),
-    "eod": _against_rate("eod", "opportunity gap"),
+    "accuracy": partial(against_rate, "accuracy", "accuracy of those accepted"),
+    "std": partial(against_rate, "std", "STD of the groups' accuracies"),
+    "eod": partial(against_rate, "eod", "opportunity gap"),
     "coverage": coverage,
     "reliability": reliability,
 }

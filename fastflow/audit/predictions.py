@@ -64,10 +64,8 @@ def evaluate_predictions(
         grouped = Groups({key: labels.column(key) for key in names}, len(rows), predicted)
         sections.append(auditor.section(name, label, classes, {"predictions": system}, grouped))
         sections[-1].notes.extend(reader.notes)
-        if len(rows) < len(truth):
-            sections[-1].notes.append(
-                f"{len(truth) - len(rows)} rows have no label and are left out."
-            )
+        if unlabelled := len(truth) - len(rows):
+            sections[-1].notes.append(f"{unlabelled} rows have no label and are left out.")
     return Report(sections, {"resamples": resamples})
 
 
@@ -113,33 +111,30 @@ class _Reader:
                 f"cannot find the predictions in {table.source}: name their column with "
                 f"prediction= (--prediction). It has {listed(table.header)}"
             )
-        said = table.column(prediction, filled=True) if prediction else []
-        said = list(map(unescape, said)) if "'" in {cell[0] for cell in set(said)} else said
+        cells = table.column(prediction, filled=True) if prediction else []
+        cells = list(map(unescape, cells)) if "'" in {cell[0] for cell in set(cells)} else cells
         classes = [name[len(start) :] for name in columns]
         probs = None
         if probability or len(columns) < 2:
-            classes = find_classes(self.truth + said)
-            self.check_classes(classes, said)
+            classes = find_classes(self.truth + cells)
+            self.check_classes(classes, cells)
             if column := probability or next(iter(columns), None):
                 name = auditor.positive if probability else column[len(start) :]
                 if len(classes) != 2 or name is None:
                     raise ValueError(
                         f"one probability, {column!r}, needs two classes and positive="
                     )
-                share = self.share(column)
-                probs = np.stack([share, 1 - share], axis=1)
+                p = self.probabilities(column)
+                probs = np.stack([p, 1 - p], axis=1)
                 probs = probs[:, ::-1] if match_labels([str(name)], classes)[0] else probs
         else:
-            probs = np.stack([self.share(column) for column in columns], axis=1)
+            probs = np.stack([self.probabilities(column) for column in columns], axis=1)
             # Each may have been rounded to two places.
             if (off := np.abs(probs.sum(axis=1) - 1) > 0.011 + 0.002 * len(columns)).any():
-                line = table.lines[int(off.argmax())]
-                raise ValueError(
-                    f"{table.source}, row {line}: the probabilities do not add up to 1"
-                )
+                raise ValueError(f"{table.where(off)}: the probabilities do not add up to 1")
 
         truth = np.array(match_labels(self.truth, classes))
-        predicted = np.array(match_labels(said, classes)) if said else None
+        predicted = np.array(match_labels(cells, classes)) if cells else None
         if probs is not None:
             likeliest = probs.argmax(axis=1)
             predicted = likeliest if predicted is None else predicted
@@ -152,21 +147,21 @@ class _Reader:
                 )
             confidence: np.ndarray | None = own
         else:
-            confidence = self.share(column) if (column := self.find("confidence")) else None
+            confidence = self.probabilities(column) if (column := self.find("confidence")) else None
         assert predicted is not None
         system = Predictions(truth, predicted, len(classes), confidence, probs, confidence)
         if column := self.find("accepted"):
             system = replace(system, accepted=table.flags(column))
         return classes, system
 
-    def check_classes(self, classes: list[str], said: list[str]) -> None:
+    def check_classes(self, classes: list[str], predicted: list[str]) -> None:
         """Labels and predictions that are written differently would pass for mistakes."""
         if len(classes) > MAX_CLASSES:
             raise ValueError(
                 f"the labels and predictions have {len(classes):,} classes, such as "
                 f"{listed(classes, 3)}, and a report takes {MAX_CLASSES:,}"
             )
-        answers, labels = ({spelling(c): c for c in set(cells)} for cells in (said, self.truth))
+        answers, labels = ({spelling(c): c for c in set(own)} for own in (predicted, self.truth))
         new, both = answers.keys() - labels, answers.keys() & labels
         if new and (not both or len(answers) == len(labels) == 2):
             shared = "only one class" if both else "no class"
@@ -178,11 +173,9 @@ class _Reader:
             extra = listed(sorted(answers[key] for key in new))
             self.notes.append(f"No image is labelled {extra}, so those predictions count as wrong.")
 
-    def share(self, column: str) -> np.ndarray:
+    def probabilities(self, column: str) -> np.ndarray:
         values = self.table.numbers(column)
         if (outside := ~((values >= 0) & (values <= 1))).any():
-            line, value = self.table.lines[int(outside.argmax())], values[outside.argmax()]
-            raise ValueError(
-                f"{self.table.source}, row {line}: {column} is {value}, not from 0 to 1"
-            )
+            value = values[outside.argmax()]
+            raise ValueError(f"{self.table.where(outside)}: {column} is {value}, not from 0 to 1")
         return values

@@ -12,7 +12,7 @@ from fastflow.audit import curves
 from fastflow.audit.bootstrap import Bootstrap
 from fastflow.audit.groups import Groups
 from fastflow.audit.tally import Predictions
-from fastflow.common.checks import positive_integer
+from fastflow.common.checks import check_limit, positive_integer
 from fastflow.common.labels import match_labels
 from fastflow.common.thresholds import COVERAGE, for_coverage
 
@@ -45,8 +45,7 @@ class Auditor:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if positive_integer("resamples", self.resamples) > MAX_RESAMPLES:
-            raise ValueError(f"resamples must be at most {MAX_RESAMPLES:,}, not {self.resamples:,}")
+        positive_integer("resamples", self.resamples, MAX_RESAMPLES)
         if not 0 < self.coverage <= 1:
             raise ValueError(f"coverage must lie between 0 and 1, not {self.coverage!r}")
 
@@ -66,11 +65,8 @@ class Auditor:
         groups: Groups,
     ) -> Section:
         """The first system is the one under audit. A second is what it is compared with."""
-        if len(groups.strata) * len(classes) * self.resamples > MAX_RATES:
-            raise ValueError(
-                f"{len(groups.strata)} groups × {len(classes)} classes × {self.resamples:,} "
-                f"resamples are more than {MAX_RATES:,}: use fewer resamples or groups"
-            )
+        rates = len(groups.strata) * len(classes) * self.resamples
+        check_limit("groups × classes × resamples", rates, MAX_RATES, "use fewer of them")
         first = next(iter(systems.values()))
         rate = self.coverage if first.accepted is None else float(first.accepted.mean())
         notes = []

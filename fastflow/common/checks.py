@@ -24,9 +24,9 @@ MAX_RECIPE_TENSORS = 50_000
 MAX_RECIPE_BYTES = 2**29
 
 
-def check_limit(what: str, size: float, limit: int) -> None:
+def check_limit(what: str, size: float, limit: int, advice: str = "") -> None:
     if size > limit:
-        raise ValueError(f"{what} is {size:,}, and the limit is {limit:,}")
+        raise ValueError(f"{what} is {size:,}, and the limit is {limit:,}{advice and ': '}{advice}")
 
 
 def check_bytes(what: object, size: int, limit: int) -> None:

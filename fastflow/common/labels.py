@@ -42,8 +42,9 @@ def spelling(text: str) -> Decimal | str:
 def find_classes(labels: Iterable[str]) -> list[str]:
     """The distinct labels in order, each under its most common spelling."""
     groups: dict[Decimal | str, list[str]] = {}
-    for label, _ in Counter(filter(None, labels)).most_common():
-        groups.setdefault(spelling(label), []).append(label)
+    for label, _ in Counter(labels).most_common():
+        if label:
+            groups.setdefault(spelling(label), []).append(label)
     for group in groups.values():
         if len(group) > 1:
             warnings.warn(f"the labels {listed(group)} count as one class", stacklevel=2)

@@ -24,18 +24,18 @@ def penalty(x: np.ndarray, weights: np.ndarray, offset: float, shape: float) -> 
 
 
 class Beta:
-    """The global map, and clusters' maps that are pulled towards it."""
+    """The global map, and clusters' maps that are shrunk towards it."""
 
     # Strengths to try, for the offset and then for the shape. The first is no freedom at all.
-    ladders = ((1e9, 100, 30, 10, 3, 1, 0.3, 0.1), (1e9, 300, 100, 30, 10, 3, 1))
+    strength_grids = ((1e9, 100, 30, 10, 3, 1, 0.3, 0.1), (1e9, 300, 100, 30, 10, 3, 1))
 
     def __init__(self, knots: np.ndarray, pooled: np.ndarray) -> None:
         x, count = features(knots), pooled.sum(axis=0)
         flat = np.zeros((1, 3))
         self.overall = newton(x, pooled[None], flat, penalty(x, count, 0, 0), flat, 1e-10)[0]
-        # Clusters differ where the global map is in doubt, so that is where a pull is measured.
-        doubt = np.exp(-np.abs(self.overall @ x))
-        self._x, self._weights = x, count * (doubt / (1 + doubt) ** 2 + 1e-12)
+        # Clusters differ where the global map is unsure, so that is where shrinkage is measured.
+        odds = np.exp(-np.abs(self.overall @ x))
+        self._x, self._weights = x, count * (odds / (1 + odds) ** 2 + 1e-12)
 
     def fit(
         self,
@@ -47,7 +47,7 @@ class Beta:
     ) -> np.ndarray:
         """[..., 3] for [..., 2, knots] counts. The search starts from `near`."""
         flat = counts.reshape(-1, *counts.shape[-2:])
-        if not any(strengths):  # with no pull, one class alone has no fit
+        if not any(strengths):  # with no shrinkage, one class alone has no fit
             flat = flat * has_both(flat)
         start = np.tile(self.overall, (len(flat), 1)) if near is None else near.reshape(-1, 3)
         ridge = penalty(self._x, self._weights, *strengths)
@@ -112,8 +112,8 @@ def _bounded_step(w: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> n
         w, g, h = w[out, None], gradient[out, None], hessian[out, None]
         held = (FREE - 1) * w
         system = h * FREE[:, None] * FREE[:, :, None] + np.eye(3) * (1 - FREE)[:, None]
-        pull = (g[..., None] + h @ held[..., None]) * FREE[..., None]
-        steps = held - np.linalg.solve(system, pull)[..., 0]
+        rhs = (g[..., None] + h @ held[..., None]) * FREE[..., None]
+        steps = held - np.linalg.solve(system, rhs)[..., 0]
         model = (steps * (g + (h @ steps[..., None])[..., 0] / 2)).sum(axis=2)
         model[((w + steps)[..., :2] < 0).any(axis=2)] = np.inf
         step[out] = steps[np.arange(len(steps)), model.argmin(axis=1)]

@@ -1,15 +1,17 @@
 """`evaluate`: methods side by side, each on pairs that it was not fitted to."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from sklearn.base import clone
 
-from fastflow.audit.groups import EVERYONE
+from fastflow.audit.groups import EVERYONE, code_groups
+from fastflow.common.checks import check_limit
 from fastflow.common.labels import listed
 from fastflow.faircal.base import Calibrator
-from fastflow.faircal.groups import code_groups, side_groups
+from fastflow.faircal.groups import side_groups
 from fastflow.faircal.measures import MIXED
 from fastflow.faircal.methods import METHODS
 from fastflow.faircal.pairing import deal, linked
@@ -62,24 +64,27 @@ def evaluate(
         pairs, same, sides, folds = pairs[kept], same[kept], sides[:, kept], first[kept] + 1
     if refit:
         fold, fold_names = _folds(folds, len(pairs))
-        notes += _shared_images(pairs, fold, len(matrix))
+        if shared := (_fold_counts(pairs.T, fold, len(matrix)) > 1).sum():
+            notes.append(
+                f"{shared:,} images are in more than one fold, which may flatter the clusters."
+            )
 
     def held_out(name: str, method: Calibrator) -> np.ndarray:
-        def part(rows: np.ndarray) -> Any:
-            needed = method.needs_groups and groups is not None
-            codes = sides.compress(rows, axis=1).T if needed else None
-            return np.array(names, object)[codes] if needed and not refit else codes
+        def groups_of(rows: np.ndarray) -> np.ndarray | None:
+            if not method.needs_groups or groups is None:
+                return None
+            codes = sides.compress(rows, axis=1).T
+            return codes if refit else np.array(names, object)[codes]
 
         found = np.empty(len(pairs))
         for index, title in enumerate(fold_names):
-            test, own = fold == index, method
+            test, fitted = fold == index, method
             try:
                 if refit:
-                    rest = pairs.compress(~test, axis=0), same[~test], part(~test)
-                    own = clone(method).fit(matrix, *rest)
-                found[test] = own.predict_proba(matrix, pairs.compress(test, axis=0), part(test))[
-                    :, 1
-                ]
+                    rest = pairs.compress(~test, axis=0), same[~test], groups_of(~test)
+                    fitted = clone(method).fit(matrix, *rest)
+                tested = pairs.compress(test, axis=0)
+                found[test] = fitted.predict_proba(matrix, tested, groups_of(test))[:, 1]
             except BadVector:
                 raise
             except ValueError as error:
@@ -91,7 +96,7 @@ def evaluate(
         optional = refit and method.needs_groups and len(chosen) > 1
         if optional and len(names) == 1:
             continue
-        if optional and (lone := _in_one_fold(sides, fold, names)):
+        if optional and (lone := [*compress(names, _fold_counts(sides, fold, len(names)) == 1)]):
             notes.append(f"{name} is left out, as only one fold has the group {listed(lone, 3)}.")
         else:
             scores[name] = held_out(name, method)
@@ -115,7 +120,8 @@ def _methods(methods: Sequence[str] | Mapping[str, Calibrator] | None) -> Mappin
 
 
 def _folds(folds: Any, pairs: int) -> tuple[np.ndarray, list[str]]:
-    fold, names = code_groups(folds, "folds", MAX_FOLDS)
+    fold, names = code_groups(folds)
+    check_limit("the number of folds", len(names), MAX_FOLDS)
     if fold.shape != (pairs,):
         raise ValueError(f"folds has shape {list(fold.shape)}: give one for each of {pairs} pairs")
     if len(names) < 2:
@@ -123,15 +129,8 @@ def _folds(folds: Any, pairs: int) -> tuple[np.ndarray, list[str]]:
     return fold, names
 
 
-def _shared_images(pairs: np.ndarray, fold: np.ndarray, images: int) -> list[str]:
-    present = np.zeros((fold.max() + 1, images), bool)
-    present[fold, pairs.T] = True
-    if shared := (present.sum(axis=0) > 1).sum():
-        return [f"{shared:,} images are in more than one fold, which may flatter the clusters."]
-    return []
-
-
-def _in_one_fold(sides: np.ndarray, fold: np.ndarray, names: list[str]) -> list[str]:
-    present = np.zeros((fold.max() + 1, len(names)), bool)
+def _fold_counts(sides: np.ndarray, fold: np.ndarray, count: int) -> np.ndarray:
+    """How many folds each of `count` images or groups is in, from their [2, pairs] indices."""
+    present = np.zeros((fold.max() + 1, count), bool)
     present[fold, sides] = True
-    return [name for name, count in zip(names, present.sum(axis=0), strict=True) if count == 1]
+    return present.sum(axis=0)

@@ -13,10 +13,10 @@ from fastflow.faircal.steps import Steps
 from fastflow.faircal.tally import FINE, FOLDS, Grid, Sample
 
 CALIBRATIONS = ("beta", "isotonic", "binning")
-JUDGED_PAIRS = 60_000  # the most that a strength is judged on
-DOUBT = 2  # standard errors that are taken off a gain, so that weak evidence moves the maps little
-# The weakest pull wins that keeps this share of the best one's gain over the global map. A pull
-# leaves the same bias in all of a group's clusters, whereas their noise averages out.
+HELD_OUT_PAIRS = 60_000  # the most that a strength is validated on
+MARGIN = 2  # standard errors that are taken off a gain, so that weak evidence moves the maps little
+# The weakest strength wins that keeps this share of the best one's gain over the global map.
+# Shrinkage leaves the same bias in all of a group's clusters, whereas their noise averages out.
 KEPT_GAIN = 0.7
 PATIENCE = 2  # strengths in a row that may fail to do so
 
@@ -47,25 +47,25 @@ def fit_maps(
 
     impostors = np.flatnonzero(~sample.same)
     if sample.clusters == 1:  # one rising map keeps the order of the scores, so it flatters none
-        maps = as_maps(learner.fit(knots, counts[-1:], (0.0,) * len(learner.ladders)))
+        maps = as_maps(learner.fit(knots, counts[-1:], (0.0,) * len(learner.strength_grids)))
         return Fitted(maps, maps.listed(*sample.held_out(impostors)).numpy())
 
     training = grid.by_fold()
-    best = tuple(ladder[0] if strength is None else strength for ladder in learner.ladders)
+    best = tuple(choices[0] if strength is None else strength for choices in learner.strength_grids)
     values = learner.fit(grid.knots, training, best, tolerance=0.01)
     if strength is None:
         rows, pairs = np.arange(len(sample.same)), len(sample.same)
-        if pairs > JUDGED_PAIRS:
-            rows = np.sort(np.random.default_rng(seed).choice(pairs, JUDGED_PAIRS, replace=False))
-        judged, same = sample.held_out(rows), sample.same[rows]
-        plain, highest = learner.losses(as_maps(values).listed(*judged).numpy(), same), 0.0
-        for axis, ladder in enumerate(learner.ladders):
+        if pairs > HELD_OUT_PAIRS:
+            rows = np.sort(np.random.default_rng(seed).choice(pairs, HELD_OUT_PAIRS, replace=False))
+        held_out, same = sample.held_out(rows), sample.same[rows]
+        plain, highest = learner.losses(as_maps(values).listed(*held_out).numpy(), same), 0.0
+        for axis, choices in enumerate(learner.strength_grids):
             tried, failures = values, 0
-            for rung in ladder[1:]:
-                strengths = (*best[:axis], rung, *best[axis + 1 :])
+            for choice in choices[1:]:
+                strengths = (*best[:axis], choice, *best[axis + 1 :])
                 tried = learner.fit(grid.knots, training, strengths, tried, tolerance=0.1)
-                gains = plain - learner.losses(as_maps(tried).listed(*judged).numpy(), same)
-                gain = gains.mean() - DOUBT * gains.std() / len(gains) ** 0.5
+                gains = plain - learner.losses(as_maps(tried).listed(*held_out).numpy(), same)
+                gain = gains.mean() - MARGIN * gains.std() / len(gains) ** 0.5
                 highest = max(highest, gain)
                 if gain > KEPT_GAIN * highest:
                     best, values, failures = strengths, tried, 0

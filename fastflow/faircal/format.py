@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from fastflow.common.checks import check_bytes
-from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.files import refuse_existing, write_files
 from fastflow.common.stored import Format
 
 FORMAT = Format("fastflow-calibrator", 1)
@@ -23,9 +23,7 @@ def write(
     check_destination(path, overwrite)
     config = {"format_version": FORMAT.version, **fields}
     config["checksum"] = _checksum(config, arrays)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(arrays, FORMAT.metadata(config)))
+    write_files(path.parent, {path.name: safetensors.numpy.save(arrays, FORMAT.metadata(config))})
 
 
 def check_destination(path: Path, overwrite: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.audit.groups import code_groups
 from fastflow.common.checks import positive_integer
-from fastflow.common.labels import listed
+from fastflow.common.labels import listed, spelling
 from fastflow.faircal.base import MAX_CLUSTERS, Calibrator
 from fastflow.faircal.fitting import Fitted, fit_maps, fit_offsets
 from fastflow.faircal.format import read
-from fastflow.faircal.groups import code_groups, match_groups, side_groups
+from fastflow.faircal.groups import side_groups
 from fastflow.faircal.maps import Maps
 from fastflow.faircal.tally import Sample
 from fastflow.faircal.vectors import Vectors, find_centres
@@ -23,15 +25,26 @@ from fastflow.faircal.vectors import Vectors, find_centres
 OFFSET_FPR = 0.001  # where FSN and GST set their offsets, unless they are given an fpr
 
 
-class _Clustered(Calibrator):
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Options(Calibrator):
+    """scikit-learn reads the parameters from the constructor that these fields make."""
+
+    calibration: str = "beta"
+    bins: int = 15
+    fpr: float | None = None
+    device: Any = None
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Clustered(_Options):
     """Clusters by k-means."""
 
-    clusters: int
+    clusters: int = field(default=100, kw_only=False)
+    random_state: Any = 0
 
     def _check_options(self) -> None:
         super()._check_options()
-        if positive_integer("clusters", self.clusters) > MAX_CLUSTERS:
-            raise ValueError(f"clusters must be at most {MAX_CLUSTERS}, not {self.clusters}")
+        positive_integer("clusters", self.clusters, MAX_CLUSTERS)
 
     def _find_clusters(
         self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int
@@ -43,8 +56,11 @@ class _Clustered(Calibrator):
         return vectors.nearest(self.cluster_centers_)
 
 
-class _Grouped(Calibrator):
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Grouped(_Options):
     """Known groups for clusters."""
+
+    random_state: Any = 0
 
     needs_groups = True
 
@@ -60,12 +76,12 @@ class _Grouped(Calibrator):
         return groups
 
     def _own(self, codes: np.ndarray, names: list[str]) -> np.ndarray:
-        own = match_groups(names, self.groups_)
-        if unknown := [name for name, index in zip(names, own, strict=True) if index < 0]:
+        index = {spelling(name): i for i, name in enumerate(self.groups_)}
+        if unknown := [name for name in names if spelling(name) not in index]:
             raise ValueError(
                 f"the calibrator has no group {listed(unknown)}: it knows {listed(self.groups_)}"
             )
-        return own[codes]
+        return np.array([index[spelling(name)] for name in names], np.int32)[codes]
 
     def _known(self, groups: Any, images: int) -> np.ndarray:
         codes, names = code_groups(self._given(groups))
@@ -82,10 +98,11 @@ class _Grouped(Calibrator):
         return self._clusters(vectors, self._own(*side_groups(self._given(groups), given, images)))
 
 
-class _Calibrated(Calibrator):
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Calibrated(_Options):
     """A map for each cluster."""
 
-    strength: float | str
+    strength: float | str = "auto"
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -111,13 +128,14 @@ class _Shifted(Calibrator):
         return fit_offsets(sample, self.fpr or OFFSET_FPR, self.calibration, self.bins)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class FairCal(_Clustered, _Calibrated):
     """Match probabilities that mean the same for every group, with no group labels.
 
     Args:
         clusters: For k-means. With fewer images than this, each is a cluster.
         calibration: "beta", "isotonic", or "binning" into `bins` bins of equal counts.
-        strength: How hard a cluster's map is pulled towards the global one. "auto" picks it by
+        strength: How far a cluster's map is shrunk towards the global one. "auto" picks it by
             cross-validation over identities, and 0 is the method as published.
         fpr: The false-positive rate that `predict` aims at. With None, it cuts at 0.5.
         device: Where to score: by default, where the embeddings are.
@@ -125,56 +143,19 @@ class FairCal(_Clustered, _Calibrated):
 
     method = "faircal"
 
-    def __init__(
-        self,
-        clusters: int = 100,
-        *,
-        calibration: str = "beta",
-        strength: float | str = "auto",
-        bins: int = 15,
-        fpr: float | None = None,
-        random_state: Any = 0,
-        device: Any = None,
-    ) -> None:
-        self.clusters, self.calibration, self.strength = clusters, calibration, strength
-        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
 
-
+@dataclass(eq=False, repr=False, kw_only=True)
 class Oracle(_Grouped, _Calibrated):
     """FairCal with known groups for clusters."""
 
     method = "oracle"
 
-    def __init__(
-        self,
-        *,
-        calibration: str = "beta",
-        strength: float | str = "auto",
-        bins: int = 15,
-        fpr: float | None = None,
-        random_state: Any = 0,
-        device: Any = None,
-    ) -> None:
-        self.calibration, self.strength = calibration, strength
-        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
 
-
-class Baseline(Calibrator):
+class Baseline(_Options):
     """One map for everyone."""
 
     method = "baseline"
-
     random_state = 0
-
-    def __init__(
-        self,
-        *,
-        calibration: str = "beta",
-        bins: int = 15,
-        fpr: float | None = None,
-        device: Any = None,
-    ) -> None:
-        self.calibration, self.bins, self.fpr, self.device = calibration, bins, fpr, device
 
     def _fit(self, sample: Sample, seed: int) -> Fitted:
         return fit_maps(sample, self.calibration, self.bins, 0, seed)
@@ -185,36 +166,11 @@ class FSN(_Clustered, _Shifted):
 
     method = "fsn"
 
-    def __init__(
-        self,
-        clusters: int = 100,
-        *,
-        fpr: float | None = None,
-        calibration: str = "beta",
-        bins: int = 15,
-        random_state: Any = 0,
-        device: Any = None,
-    ) -> None:
-        self.clusters, self.calibration = clusters, calibration
-        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
-
 
 class GST(_Grouped, _Shifted):
     """Group-specific thresholds: FSN with known groups for clusters."""
 
     method = "gst"
-
-    def __init__(
-        self,
-        *,
-        fpr: float | None = None,
-        calibration: str = "beta",
-        bins: int = 15,
-        random_state: Any = 0,
-        device: Any = None,
-    ) -> None:
-        self.calibration = calibration
-        self.bins, self.fpr, self.random_state, self.device = bins, fpr, random_state, device
 
 
 METHODS: dict[str, type[Calibrator]] = {

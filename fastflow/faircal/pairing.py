@@ -7,8 +7,9 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fastflow.common.checks import positive_integer
-from fastflow.faircal.vectors import MAX_PAIRS, as_array
+from fastflow.common.arrays import as_array
+from fastflow.common.checks import check_limit, positive_integer
+from fastflow.faircal.vectors import MAX_PAIRS
 
 MATCHES_EACH = 300  # all the pairs of 25 images. More would let a few people outweigh the rest.
 IMPOSTORS_PER_MATCH = 3
@@ -51,8 +52,7 @@ def make_pairs(
         raise ValueError("no identity has two images, so there is no matching pair")
     if impostors is None:
         impostors = max(IMPOSTORS_PER_MATCH * count, FEWEST_IMPOSTORS)
-    if count + positive_integer("impostors", impostors) > MAX_PAIRS:
-        raise ValueError(f"that makes {count + impostors:,} pairs, and the limit is {MAX_PAIRS:,}")
+    check_limit("the number of pairs", count + positive_integer("impostors", impostors), MAX_PAIRS)
     found = [
         own[_draw(np.arange(1, len(own) + 1), len(own), MATCHES_EACH, generator)]
         for own in people

@@ -15,18 +15,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 TABLES = ("summary", "groups", "folds", "curves")
-NAMED_LINES = 10
+LOOKS = [f"C{i}{('-', '--', '-.', ':')[i % 4]}" for i in range(10)]  # of the groups that are named
 TITLES = {"auroc": "AUROC", "ks": "KS", "ece": "ECE", "brier": "Brier"}
 TITLES |= {
     f"{kind}@{at}": f"{kind.upper()} at {at}" for at in RATES for kind in ("tpr", "fpr", "fnr")
 }
-METHOD_TITLES = {
-    "baseline": "Baseline",
-    "faircal": "FairCal",
-    "fsn": "FSN",
-    "oracle": "Oracle",
-    "gst": "GST",
-}
+METHOD_TITLES = {name.lower(): name for name in ("Baseline", "FairCal", "FSN", "Oracle", "GST")}
 
 
 def percent(value: float) -> str:
@@ -104,14 +98,11 @@ class VerificationReport(Document):
     def headline(self) -> pd.DataFrame:
         """The main figures as text, with a column for each method."""
         names = {name: TITLES[name] for name in ("auroc", *(f"tpr@{at}" for at in RATES))}
-        for name in BY_GROUP[:3]:
-            names |= (
-                {f"{name}_mean": f"{TITLES[name]}, mean of groups"}
-                if self.grouped
-                else {name: TITLES[name]}
-            )
         if self.grouped:
+            names |= {f"{name}_mean": f"{TITLES[name]}, mean of groups" for name in BY_GROUP[:3]}
             names |= {f"{name}_std": f"{TITLES[name]}, STD" for name in BY_GROUP[3:]}
+        else:
+            names |= {name: TITLES[name] for name in BY_GROUP[:3]}
         table = self.summary.set_index("method")[list(names)].map(percent).T
         return table.rename(index=names, columns=title).rename_axis(columns=None)
 
@@ -129,13 +120,9 @@ class VerificationReport(Document):
         with matplotlib.rc_context(plots.FONT):
             figure, axes = plots.blank()
             axes.axline((0, 0), slope=1, color="#555", linewidth=0.6)
-            lines = []
-            for i, name in enumerate(names):
-                own = curves[(curves["method"] == method) & (curves["group"] == name)]
-                named = {"color": f"C{i}", "linestyle": ["-", "--", "-.", ":"][i % 4], "zorder": 3}
-                look: Any = named if i < NAMED_LINES else {"color": "#b5b5b5", "linewidth": 0.8}
-                lines += axes.plot(own["global_fpr"], own["fpr"], **look)
-            plots.legend(axes, lines, names[:NAMED_LINES], loc="upper left")
+            own = curves[curves["method"] == method]
+            lines = [own.loc[own["group"] == name, ["global_fpr", "fpr"]] for name in names]
+            plots.group_lines(axes, lines, names[: len(LOOKS)], LOOKS, "upper left")
             axes.set(xlabel="global false-positive rate", ylabel="the group's false-positive rate")
             axes.set(xlim=(0, 0.1), ylim=(0, 1.05 * max([0.1, *curves["fpr"]])))
             axes.set_title(title(method), parse_math=False)

@@ -7,9 +7,9 @@ from fastflow.faircal.tally import has_both
 
 
 class Steps:
-    """A cluster is pulled by adding `strength` pairs that are spread as all the pairs are."""
+    """A cluster is shrunk by adding `strength` pairs that are spread as all the pairs are."""
 
-    ladders = ((1e12, 1e5, 3e4, 1e4, 3000, 1000, 300, 100, 30, 10),)
+    strength_grids = ((1e12, 1e5, 3e4, 1e4, 3000, 1000, 300, 100, 30, 10),)
 
     def __init__(self, bins: int | None) -> None:
         self.bins = bins

@@ -77,16 +77,19 @@ class Grid:
         return np.einsum("fc,c...->f...", kept * weights, counts)
 
     def _add(
-        self, counts: np.ndarray, lots: np.ndarray, parts: int, spare: np.ndarray | None
+        self, counts: np.ndarray, couples: np.ndarray, parts: int, spare: np.ndarray | None
     ) -> None:
-        """With `once`, the second images of pairs inside one cluster go to `spare`."""
+        """Count each pair under its entry of `couples`.
+
+        With `once`, the second images of pairs inside one cluster go to `spare`.
+        """
         sample, knots = self.sample, counts.shape[-1]
-        for start in range(0, len(lots), CHUNK):
+        for start in range(0, len(couples), CHUNK):
             rows = slice(start, start + CHUNK)
             place = self._place[rows] * parts
             below = np.minimum(place.astype(int), knots - 2)
             above = place - below
-            base = (lots[rows].astype(int) * (2 * sample.clusters) + sample.same[rows]) * knots
+            base = (couples[rows].astype(int) * (2 * sample.clusters) + sample.same[rows]) * knots
             first, second = base + below + sample.sides[:, rows] * (2 * knots)
             _share(counts, first, above)
             if sample.once:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.common.arrays import as_array
+from fastflow.common.checks import check_limit
 from fastflow.faircal import native
 
 MAX_PAIRS = 100_000_000
@@ -24,10 +26,6 @@ class BadVector(ValueError):
 
     def __str__(self) -> str:
         return f"row {self.row} of the embeddings {self.problem}"
-
-
-def as_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
 def as_matrix(embeddings: Any, width: int | None = None) -> Tensor | np.ndarray:
@@ -50,8 +48,7 @@ def as_pairs(pairs: Any, images: int) -> np.ndarray:
         raise ValueError(
             f"pairs must be integers of shape [pairs, 2], not {rows.dtype} of {list(rows.shape)}"
         )
-    if len(rows) > MAX_PAIRS:
-        raise ValueError(f"there are {len(rows):,} pairs, and one call takes {MAX_PAIRS:,}")
+    check_limit("the number of pairs", len(rows), MAX_PAIRS)
     found = np.require(rows, np.int64, ["C", "A"])
     if found.view(np.uint64).max(initial=0) >= images:  # which catches negative ones too
         pair = int(((rows < 0) | (rows >= images)).any(axis=1).argmax())
@@ -82,11 +79,7 @@ class Vectors:
     @classmethod
     def take(cls, matrix: Tensor | np.ndarray, rows: np.ndarray, device: Any) -> "Vectors":
         """`rows` rise. The others may hold anything, such as NaN where no face was found."""
-        if len(rows) * matrix.shape[1] > MAX_VALUES:
-            raise ValueError(
-                f"{len(rows):,} embeddings of width {matrix.shape[1]} are more than the "
-                f"{MAX_VALUES:,} values that one call takes"
-            )
+        check_limit("the embeddings in use × their width", len(rows) * matrix.shape[1], MAX_VALUES)
         part = matrix if len(rows) == len(matrix) else matrix[rows]
         if isinstance(part, np.ndarray):
             with np.errstate(over="ignore"):

@@ -37,7 +37,7 @@ def open_text(path: Path) -> TextIO:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file")
     check_bytes(path, path.stat().st_size, MAX_BYTES)
-    with path.open("rb") as raw:  # plain ASCII says nothing of the encoding
+    with path.open("rb") as raw:  # ASCII lines say nothing of the encoding, and take memory
         telling = b"".join(line for line in raw if not line.isascii() or b"\0" in line)
     found = UnicodeDammit(telling or b"\n", user_encodings=["utf-8", "cp1252"])
     if "\0" in (found.unicode_markup or ""):
@@ -49,7 +49,7 @@ def open_text(path: Path) -> TextIO:
 
 
 @contextmanager
-def readings(path: Path) -> Iterator[dict[str, Callable[[], Rows]]]:
+def open_layouts(path: Path) -> Iterator[dict[str, Callable[[], Rows]]]:
     """Each sheet or separator that the file might use, and what starts its rows from the top."""
     try:
         if path.suffix.lower() in WORKBOOKS:

@@ -10,17 +10,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastflow.common.checks import check_bytes
+from fastflow.common.checks import check_bytes, check_limit
 from fastflow.common.extras import require
 from fastflow.common.labels import listed, spelling
-from fastflow.inputs.cells import MAX_BYTES, WORKBOOKS, Rows, readings, text
+from fastflow.inputs.cells import MAX_BYTES, WORKBOOKS, Rows, open_layouts, text
 
 if TYPE_CHECKING:
     import pandas
+
+T = TypeVar("T")
 
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS, *PARQUET)
@@ -31,14 +33,8 @@ FILE_COLUMNS = (
 HEADER_ROWS = 30  # how far down the header may be, below titles and notes
 BATCH = 256  # rows at once: few enough to stay in the cache, and to wake no garbage collector
 MAX_CELLS = 1_000_000_000
-ANSWERS: Mapping[Any, bool] = {
-    "true": True,
-    "yes": True,
-    1: True,
-    "false": False,
-    "no": False,
-    0: False,
-}
+BOOLEANS: dict[Any, bool] = dict.fromkeys(("true", "yes", 1), True)
+BOOLEANS |= dict.fromkeys(("false", "no", 0), False)
 # What a spreadsheet would run as a formula. A plain number, such as the class -1, is harmless.
 FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]")
 
@@ -52,6 +48,7 @@ class Table:
     header: list[str]
     # A DataFrame's Series, or for each batch of rows one string with NUL between the cells,
     # which takes a byte for a character where a string for each cell would take fifty more.
+    # pandas.read_csv is no shortcut: it reads past unclosed quotes and drops a long row's cells.
     columns: Sequence[Any]
     lines: np.ndarray  # each row's number, as a spreadsheet shows it
     rows: np.ndarray | slice  # which of the columns' cells are this table's
@@ -59,6 +56,15 @@ class Table:
     def find(self, *names: str) -> list[str]:
         """The columns that have one of `names`."""
         return [self.header[i] for i in sorted({i for n in names for i in _find(self.header, n)})]
+
+    def choose(self, found: Sequence[T], what: str, option: str) -> T:
+        """The column that was `found` for `what`, if there is just one."""
+        if len(found) != 1:
+            raise ValueError(
+                f"cannot tell which column of {self.source} holds {what}: "
+                f"name one of {listed(self.header, 20)} with {option}"
+            )
+        return found[0]
 
     def codes(self, name: str, filled: bool = False) -> tuple[np.ndarray, list[str]]:
         """A column as indices into its distinct cells. With `filled`, none may be empty."""
@@ -81,9 +87,12 @@ class Table:
             raise ValueError(f"{self.where(codes == distinct[''])}: {name!r} is empty")
         return codes, list(distinct)
 
-    def column(self, name: str, filled: bool = False) -> list[str]:
+    def array(self, name: str, filled: bool = False) -> np.ndarray:
         codes, values = self.codes(name, filled)
-        return np.array(values, object)[codes].tolist()
+        return np.array(values, object)[codes]
+
+    def column(self, name: str, filled: bool = False) -> list[str]:
+        return self.array(name, filled).tolist()
 
     def numbers(self, name: str) -> np.ndarray:
         """For a column of values up to 1, where a comma can only be the decimal mark."""
@@ -99,18 +108,16 @@ class Table:
         codes, values = self.codes(name, filled=True)
         found = np.empty(len(values))
         for i, cell in enumerate(values):
+            plain = text(unicodedata.normalize("NFKC", cell).removesuffix("%"))
             try:
-                plain = text(unicodedata.normalize("NFKC", cell).removesuffix("%")).replace(
-                    ",", "."
-                )
-                found[i] = float(plain) / (100 if cell.endswith("%") else 1)
+                found[i] = float(plain.replace(",", ".")) / (100 if cell.endswith("%") else 1)
             except ValueError:
                 raise ValueError(f"{self.where(codes == i)}: {cell!r} is not a number") from None
         return found[codes]
 
-    def flags(self, name: str, answers: Mapping[Any, bool] = ANSWERS) -> np.ndarray:
+    def flags(self, name: str, words: Mapping[Any, bool] = BOOLEANS) -> np.ndarray:
         codes, values = self.codes(name, filled=True)
-        meanings = [answers.get(spelling(cell)) for cell in values]
+        meanings = [words.get(spelling(cell)) for cell in values]
         if None in meanings:
             wrong = meanings.index(None)
             raise ValueError(
@@ -137,13 +144,8 @@ class Table:
 
     def files(self, name: str | None) -> list[str]:
         """The column of image files: `name`, or the only one with a usual name."""
-        names = [name] if name else self.find(*FILE_COLUMNS)
-        if len(names) != 1:
-            raise ValueError(
-                f"cannot tell which column of {self.source} holds the image files: "
-                f"name one of {listed(self.header)} with file= (--file)"
-            )
-        return self.column(names[0], filled=True)
+        name = name or self.choose(self.find(*FILE_COLUMNS), "the image files", "file= (--file)")
+        return self.column(name, filled=True)
 
     def paths(self, name: str | None, root: str | os.PathLike[str] | None) -> list[Path]:
         folder = self.folder if root is None else Path(root)
@@ -186,7 +188,7 @@ def read_table(
     path = Path(source)
     if path.suffix.lower() in PARQUET:
         return _from_frame(_read_parquet(path), str(path), path.parent, 1)
-    with readings(path) as layouts:
+    with open_layouts(path) as layouts:
         header = _find_header(path, layouts, keys)
         return _from_rows(path, header, islice(layouts[header.layout](), header.line, None), only)
 
@@ -198,17 +200,13 @@ def _read_parquet(path: Path) -> "pandas.DataFrame":
     with path.open("rb") as file:
         try:
             about = parquet.read_metadata(file)
-            _check_cells(path, about.num_rows * about.num_columns)
+            cells = about.num_rows * about.num_columns
+            check_limit(f"the number of cells in {path}", cells, MAX_CELLS)
             groups = map(about.row_group, range(about.num_row_groups))
             check_bytes(path, sum(group.total_byte_size for group in groups), MAX_BYTES)
             return pandas.read_parquet(file, engine="pyarrow")
         except (OSError, require("pyarrow", "parquet").ArrowException) as error:
             raise ValueError(f"{path} is not a readable table: {error}") from error
-
-
-def _check_cells(path: Path, cells: int) -> None:
-    if cells > MAX_CELLS:
-        raise ValueError(f"{path} has more than the {MAX_CELLS:,} cells that a table may have")
 
 
 def _from_frame(frame: "pandas.DataFrame", source: str, folder: Path, first: int) -> Table:
@@ -242,9 +240,8 @@ def _find_header(
             spelt, below = set(map(_key, names)), [own for _, own in top[i + 1 :]]
             # A title may name columns too, but it stands alone in its row or is prose.
             several = sum(map(bool, names)) > 1
-            prose = layout == " " and any(
-                used(own) - used(names) not in (0, 1) for own in below[:1]
-            )
+            extra = width_of(below[0]) - width_of(names) if below else 0
+            prose = layout == " " and extra not in (0, 1)
             seen.append((several and not prose, layout != " ", len(row), -line, row))
             if wanted & spelt:
                 fit = (not prose, len(wanted & spelt), bool(spelt & usual), several)
@@ -261,7 +258,7 @@ def _find_header(
     return best
 
 
-def used(row: Sequence[str]) -> int:
+def width_of(row: Sequence[str]) -> int:
     """How many cells there are, up to the last that is not empty."""
     return next((i + 1 for i in range(len(row) - 1, -1, -1) if row[i]), 0)
 
@@ -270,24 +267,21 @@ def _from_rows(path: Path, found: _Header, body: Rows, only: Sequence[str] | Non
     header = found.names
     unnamed = not any(_find(header, name) for name in FILE_COLUMNS)
     below = [row for row in found.below if row != header]
-    if unnamed and below and all(used(row) == used(header) + 1 for row in below):
+    if unnamed and below and all(width_of(row) == width_of(header) + 1 for row in below):
         header = ["file", *header]  # CelebA and R leave the first column unnamed
-    width = used(header)
+    width = width_of(header)
     # Where spaces separate cells, or a name was added, a short row's cells may have shifted.
     strict = found.layout == " " or header is not found.names
-    header, repeated = header[:width], found.names[: used(found.names)]
+    header, repeated = header[:width], found.names[: width_of(found.names)]
 
     def tidy(line: int, row: list[str]) -> list[str] | None:
         row = list(map(text, row))
-        cells = used(row)
+        cells = width_of(row)
         if not cells or row[:cells] in (repeated, ["```"]):
             return None
         if cells > width or (strict and cells < width):
-            hint = (
-                "A cell that holds the separator needs quotes"
-                if cells > width
-                else "One is missing"
-            )
+            long = "A cell that holds the separator needs quotes"
+            hint = long if cells > width else "One is missing"
             raise ValueError(
                 f"{path}, row {line}: {cells} cells under {width} column names. {hint}"
             )
@@ -298,7 +292,7 @@ def _from_rows(path: Path, found: _Header, body: Rows, only: Sequence[str] | Non
     lines, line = [], found.line + 1
     while rows := list(islice(body, BATCH)):
         numbers, line = np.arange(line, line + len(rows)), line + len(rows)
-        _check_cells(path, line * width)
+        check_limit(f"the number of cells in {path}", line * width, MAX_CELLS)
         cells = list(zip(*rows, strict=False))
         # Most batches have no blank, short, long or repeated row, and need no look at each.
         regular = set(map(len, rows)) == {width} and (not strict or all(cells[-1]))

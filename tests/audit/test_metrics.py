@@ -106,9 +106,9 @@ def test_curves_agree_with_a_report_on_the_accepted_rows():
     assert report.summary.accepted_accuracy[0] == pytest.approx(expected["accuracy"])
 
 
-@pytest.mark.parametrize("lots", [1000, 100])
-def test_intervals_are_as_wide_as_a_plain_bootstrap_of_rows(monkeypatch, lots):
-    monkeypatch.setattr(bootstrap, "LOTS", lots)
+@pytest.mark.parametrize("bins", [1000, 100])
+def test_intervals_are_as_wide_as_a_plain_bootstrap_of_rows(monkeypatch, bins):
+    monkeypatch.setattr(bootstrap, "STRATUM_BINS", bins)
     table = predictions(1200)
     row = audit(table, ["race"], resamples=1000).summary.iloc[0]
     resampled = (

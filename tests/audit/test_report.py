@@ -116,7 +116,7 @@ def test_other_systems_tables_in_their_own_forms(tmp_path):
         (lambda t: t.assign(accepted="maybe"), "true or false"),
         (lambda t: t[["gender", "race"]], "cannot find the predictions"),
         (lambda t: t[["gender", "race"]].assign(pred=1), "share no class"),
-        (lambda t: t.assign(race=range(len(t))), "makes 600 groups"),
+        (lambda t: t.assign(race=range(len(t))), "is 600, and the limit is 500"),
     ],
 )
 def test_unclear_predictions_are_refused(spoil, message):

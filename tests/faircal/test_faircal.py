@@ -214,7 +214,7 @@ def spoilt(value):
         (lambda c: c.predict(E, PAIRS.T), r"shape \[pairs, 2\]"),
         (lambda c: c.fit(E, PAIRS, 2 * SAME - 1), "not -1"),
         (lambda c: c.fit(E, PAIRS[SAME], SAME[SAME]), "needs both"),
-        (lambda c: FairCal(10**6).fit(E, PAIRS, SAME), "at most 2000"),
+        (lambda c: FairCal(10**6).fit(E, PAIRS, SAME), "the limit is 2,000"),
         (lambda c: FairCal(strength=-1).fit(E, PAIRS, SAME), "strength must"),
         (lambda c: Oracle().fit(E, PAIRS, SAME), "Oracle needs groups"),
         (lambda c: GST().fit(E, PAIRS, SAME, GROUPS).predict(E, PAIRS, GROUPS + 1), "no group '4'"),

@@ -1,7 +1,6 @@
 """Embeddings and what is known of their images, from .npy, .npz and safetensors files."""
 
 import json
-import os
 import zipfile
 import zlib
 from dataclasses import dataclass, replace
@@ -9,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
+from safetensors import SafetensorError, safe_open
 
 from fastflow.common.checks import check_bytes
+from fastflow.common.files import Location
 from fastflow.common.labels import find_classes, listed, match_labels
 from fastflow.faircal.files.names import Names, parts
 from fastflow.inputs.cells import WORKBOOKS, open_text, text, unpacked_size
 from fastflow.inputs.tables import FILE_COLUMNS, NoColumn, read_table
-
-Location = str | os.PathLike[str]
 
 MAX_BYTES = 16 << 30
 VECTOR_KEYS = ("embeddings", "embedding", "features", "feats", "vectors", "x")
@@ -51,18 +52,11 @@ class Embeddings:
     def by_table(self, path: Location, identity: str | None, group: str | None) -> "Embeddings":
         """The images that a table lists, with its identities and groups."""
         table = read_table(path, [identity] if identity else IDENTITY_KEYS)
-        columns = [identity] if identity else table.find(*IDENTITY_KEYS)
-        if len(columns) != 1:
-            raise ValueError(
-                f"cannot tell which column of {table.source} holds the identities: name one of "
-                f"{listed(table.header)} with --identity"
-            )
+        identity = identity or table.choose(table.find(*IDENTITY_KEYS), "identities", "--identity")
         names = table.files(None) if table.find(*FILE_COLUMNS) else self.names
         if self.names and table.find(*FILE_COLUMNS):
             rows = Names(self.names).rows(table.files(None), table.source)
-            repeated = np.ones(len(rows), bool)
-            repeated[np.unique(rows, return_index=True)[1]] = False
-            if repeated.any():
+            if (repeated := pd.Index(rows).duplicated()).any():
                 raise ValueError(f"{table.where(repeated)}: that image is listed twice")
             vectors, groups = self.vectors[rows], self.groups and [self.groups[i] for i in rows]
         else:
@@ -70,7 +64,7 @@ class Embeddings:
             _check_count(table.source, len(table.lines), self)
         if group := group or next(iter(table.find(*GROUP_KEYS)), None):
             groups = table.column(group)
-        typed = table.column(columns[0], filled=True)
+        typed = table.column(identity, filled=True)
         people = find_classes(typed)
         identities = [people[i] for i in match_labels(typed, people)]
         return Embeddings(self.source, vectors, names, identities, groups)
@@ -80,15 +74,12 @@ def read_embeddings(path: Location, names: Location | None = None) -> Embeddings
     """`names` is a list or a table of the images, in the order of the rows."""
     path = Path(path)
     arrays = _arrays(path)
-    single = {key: own for key, own in arrays.items() if own.dtype.kind == "f"}
-    if len(single) == len(arrays) > 1 and all(
-        own.shape[:-1] in ((), (1,)) for own in single.values()
-    ):
+    if len(arrays) > 1 and all(map(_is_vector, arrays.values())):
         if names:
             raise ValueError(f"{path} has an array for each image, under its name: omit --names")
-        if len(widths := {own.size for own in single.values()}) > 1:
+        if len(widths := {own.size for own in arrays.values()}) > 1:
             raise ValueError(f"{path} holds vectors of several widths: {listed(sorted(widths))}")
-        return Embeddings(str(path), np.vstack(list(single.values())), list(single))
+        return Embeddings(str(path), np.vstack(list(arrays.values())), list(arrays))
 
     matrices = [key for key, own in arrays.items() if own.ndim == 2 and own.dtype.kind in "fiu"]
     keys = matrices if len(matrices) == 1 else [k for k in matrices if k.lower() in VECTOR_KEYS]
@@ -113,6 +104,10 @@ def read_embeddings(path: Location, names: Location | None = None) -> Embeddings
 
     own = _read_names(Path(names), found) if names else beside(NAME_KEYS)
     return replace(found, names=own, identities=beside(IDENTITY_KEYS), groups=beside(GROUP_KEYS))
+
+
+def _is_vector(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and array.shape[:-1] in ((), (1,))
 
 
 def _check_count(what: str, count: int, embeddings: Embeddings) -> None:
@@ -141,8 +136,6 @@ def _read_names(path: Path, embeddings: Embeddings) -> list[str]:
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
-    from safetensors import SafetensorError
-
     suffix, size = path.suffix.lower(), path.stat().st_size
     if suffix not in (".npy", ".npz", ".safetensors"):
         raise ValueError(f"{path} must be a .npy, .npz or .safetensors file of embeddings")
@@ -165,9 +158,6 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 def _tensors(path: Path) -> dict[str, np.ndarray]:
     """safetensors holds no text, so a JSON list in its metadata counts as an array."""
-    import torch
-    from safetensors import safe_open
-
     found: dict[str, Any] = {}
     with safe_open(path, "pt") as file:
         for key in file.keys():  # noqa: SIM118

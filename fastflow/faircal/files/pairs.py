@@ -11,14 +11,15 @@ import numpy as np
 
 from fastflow.common.labels import listed, spelling
 from fastflow.faircal.files.names import Names
-from fastflow.inputs.cells import readings, text
-from fastflow.inputs.tables import ANSWERS, NoColumn, Table, read_table, top_rows, unescape, used
+from fastflow.inputs import tables
+from fastflow.inputs.cells import open_layouts, text
+from fastflow.inputs.tables import NoColumn, Table
 
 STEMS = ("file", "p", "path", "image", "img", "filename", "face", "index")
 ENDINGS = (("1", "2"), ("_1", "_2"), ("_a", "_b"))
 SIDES = (*((stem + a, stem + b) for stem in STEMS for a, b in ENDINGS), ("left", "right"))
 SAME_COLUMNS = ("same", "label", "match", "issame", "is_same", "genuine")
-SAME = {**ANSWERS, "same": True, "genuine": True, "match": True}
+SAME = {**tables.BOOLEANS, "same": True, "genuine": True, "match": True}
 SAME |= dict.fromkeys(("different", "impostor", "imposter", "mismatch"), False)
 ASIDE = re.compile(r"#|name,imagenum")
 RFW_FOLD = 600  # rows
@@ -67,29 +68,24 @@ def read_pairs(
     found = []
     for source in sources:
         try:
-            table = read_table(source, keys, only)
+            table = tables.read_table(source, keys, only)
         except NoColumn as error:
             if columns or (rows := _list_rows(Path(source))) is None:
-                raise ValueError(
-                    f"{error}. Name the two columns of images with --columns"
-                ) from None
+                advice = "Name the two columns of images with --columns"
+                raise ValueError(f"{error}. {advice}") from None
             if same or group:
-                raise ValueError(
-                    f"{source} is a list of pairs, which has no columns to name"
-                ) from None
+                raise ValueError(f"{source} is a list of pairs, with no columns to name") from None
             found.append(_from_list(Path(source), rows, index))
         else:
             found.append(_from_table(table, index, columns, same, group, labelled))
     if len(found) == 1:
         return found[0]
-    fields = {name: [vars(own)[name] for own in found] for name in vars(found[0])}
-    for name, values in fields.items():
-        if labelled and len({value is None for value in values}) > 1:
+    joined: dict[str, Any] = {}
+    for name in vars(found[0]):
+        values = [value for part in found if (value := vars(part)[name]) is not None]
+        if labelled and 0 < len(values) < len(found):
             raise ValueError(f"some of {listed(paths)} have {name}, and some do not")
-    joined: dict[str, Any] = {
-        name: None if any(value is None for value in values) else np.concatenate(values)
-        for name, values in fields.items()
-    }
+        joined[name] = np.concatenate(values) if len(values) == len(found) else None
     return Pairs(**joined)
 
 
@@ -107,33 +103,21 @@ def _from_table(
     group: str | None,
     labelled: bool,
 ) -> Pairs:
-    def one(choices: Sequence[Any], what: str, option: str) -> Any:
-        if len(choices) != 1:
-            raise ValueError(
-                f"cannot tell where {table.source} has {what}: choose from "
-                f"{listed(table.header, 20)} with {option}"
-            )
-        return choices[0]
-
-    def cells(name: str, filled: bool) -> np.ndarray:
-        codes, values = table.codes(name, filled)
-        return np.array(values, object)[codes]
-
     def having(couples: Sequence[Sequence[str]]) -> list[Sequence[str]]:
         return [couple for couple in couples if all(map(table.find, couple))]
 
-    sides = columns or one(having(SIDES), "the two images", "--columns")
+    sides = columns or table.choose(having(SIDES), "each image of a pair", "--columns")
     (left, first), (right, second) = (table.codes(name, filled=True) for name in sides)
-    rows = np.array(index.rows([*map(unescape, first + second)], table.source))
+    rows = np.array(index.rows([*map(tables.unescape, first + second)], table.source))
     pairs = np.stack([rows[left], rows[len(first) + right]], axis=1)
 
     couples = having(_group_columns(group))
     couple = couples[0] if couples else (group, group) if group else None
-    groups = np.stack([cells(name, False) for name in couple], axis=1) if couple else None
+    groups = np.stack([table.array(name) for name in couple], axis=1) if couple else None
     if not labelled:
         return Pairs(pairs, None, None, groups)
-    same = same or one(table.find(*SAME_COLUMNS), "whether a pair is one person", "--same")
-    folds = cells("fold", True) if table.find("fold") else None
+    same = same or table.choose(table.find(*SAME_COLUMNS), "whether a pair matches", "--same")
+    folds = table.array("fold", filled=True) if table.find("fold") else None
     if folds is not None:
         words = [name for name in set(folds) if isinstance(spelling(name), str)]
         if 0 < len(words) < len(set(folds)):
@@ -150,9 +134,9 @@ def _is_pair(row: list[str]) -> bool:
 
 def _list_rows(path: Path) -> list[tuple[int, list[str]]] | None:
     """The numbered rows of a list like LFW's, if the file is one."""
-    with readings(path) as layouts:
+    with open_layouts(path) as layouts:
         for start in layouts.values():
-            if any(_is_pair(row[: used(row)]) for _, row in top_rows(start())):
+            if any(_is_pair(row[: tables.width_of(row)]) for _, row in tables.top_rows(start())):
                 rows = enumerate(([cell for cell in map(text, row) if cell] for row in start()), 1)
                 # LFW's list is also passed around as CSV, under name,imagenum1,imagenum2.
                 found = [(n, row) for n, row in rows if row and not ASIDE.match(",".join(row))]
@@ -163,10 +147,8 @@ def _list_rows(path: Path) -> list[tuple[int, list[str]]] | None:
 
 def _group_of(path: Path) -> str:
     """African_pairs.txt and African/pairs.txt are both African. LFW's two parts are no groups."""
-    return (
-        re.sub(r"(?i)[_ -]?pairs(DevTrain|DevTest)?[_ -]?", "", path.stem)
-        or path.resolve().parent.name
-    )
+    group = re.sub(r"(?i)[_ -]?pairs(DevTrain|DevTest)?[_ -]?", "", path.stem)
+    return group or path.resolve().parent.name
 
 
 def _from_list(path: Path, rows: list[tuple[int, list[str]]], index: Names) -> Pairs:
