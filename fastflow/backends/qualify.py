@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from fastflow.head.solvers import tabulate
 from fastflow.head.space import Space
 
 _SHARED = ("fastflow.backends.reference", "fastflow.backends.scaling", "fastflow.head")
-_SOURCES = {
+_SOURCES: dict[type[Backend], tuple[str, ...]] = {
     Cuda: ("fastflow.backends.cuda", "fastflow.cuda_sources", *_SHARED),
     Triton: ("fastflow.backends.triton", "fastflow.kernels", "triton", *_SHARED),
 }
@@ -104,7 +104,7 @@ def randomise(head: Head, seed: int = 0) -> Head:
     """
     generator = torch.Generator().manual_seed(seed)
     normal = partial(torch.randn, generator=generator)
-    norms = [module for module in head.modules() if isinstance(module, nn.BatchNorm1d)]
+    norms: list[Any] = [module for module in head.modules() if isinstance(module, nn.BatchNorm1d)]
     for layer in (head.feature_gates, head.time_gates, head.out):
         layer.weight.copy_(normal(layer.weight.shape) * 0.5 / layer.in_features**0.5)
         layer.bias.copy_(0.1 * normal(layer.out_features))

@@ -61,12 +61,12 @@ def _resnet(device: torch.device) -> Model:
     import timm
 
     net = timm.create_model("resnet18", num_classes=10).requires_grad_(False).eval()
-    for name, norm in net.named_modules():
-        if isinstance(norm, nn.BatchNorm2d):
-            norm.running_mean.normal_(0, 0.1)
-            norm.running_var.uniform_(0.7, 1.3).mul_(0.1 if name == "bn1" else 1)
-            norm.weight.uniform_(0.7, 1.1)
-            norm.bias.normal_(0, 0.1)
+    norms: dict[str, Any] = {k: m for k, m in net.named_modules() if isinstance(m, nn.BatchNorm2d)}
+    for name, norm in norms.items():
+        norm.running_mean.normal_(0, 0.1)
+        norm.running_var.uniform_(0.7, 1.3).mul_(0.1 if name == "bn1" else 1)
+        norm.weight.uniform_(0.7, 1.1)
+        norm.bias.normal_(0, 0.1)
     return Model(net, list(range(10)), preprocess=PREPROCESS).to(device)
 
 
