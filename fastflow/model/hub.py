@@ -5,6 +5,7 @@ import re
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fastflow.common.checks import check_bytes
 
@@ -37,7 +38,7 @@ def fetch(given: str | os.PathLike[str], revision: str | None, name: str, limit:
     if repo := repository(given):
         import huggingface_hub as client
 
-        download = partial(client.hf_hub_download, repo, name, revision=revision)
+        download: Any = partial(client.hf_hub_download, repo, name, revision=revision)
         try:
             check_bytes(f"{name} of {repo}", download(dry_run=True).file_size, limit)
             path = Path(download())
