@@ -1,5 +1,6 @@
 """Reads features and logits from the user's classifier without changing it."""
 
+from collections import OrderedDict
 from types import MethodType
 
 import torch
@@ -80,12 +81,21 @@ def run_tapped(
         # One layout for every route, as it decides which convolution runs and so the rounding.
         # Not channels-last: a module that calls `view` would fail on it.
         batch = batch.contiguous()
-    hooks = target._forward_hooks
-    target._forward_hooks = {**hooks, _HOOK: watch}
-    try:
-        output = twin(batch.to(weight.dtype))
-    finally:
-        target._forward_hooks = hooks
+    if traced:
+        # Dynamo can follow neither `register_forward_hook` nor, in torch 2.11, a wrapped `forward`.
+        hooks = target._forward_hooks
+        target._forward_hooks = {**hooks, _HOOK: watch}
+        try:
+            output = twin(batch.to(weight.dtype))
+        finally:
+            target._forward_hooks = hooks
+    else:
+        # The tables that hold its hooks are the original's so far.
+        vars(target).update(
+            {k: v.copy() for k, v in vars(target).items() if isinstance(v, OrderedDict)}
+        )
+        with target.register_forward_hook(watch):
+            output = twin(batch.to(weight.dtype))
     logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor):
         raise TypeError(f"the classifier must return logits, not a {type(output).__name__}")
@@ -95,7 +105,7 @@ def run_tapped(
 
 
 def stand_in(module: nn.Module, training: bool | None) -> nn.Module:
-    """A copy of the module tree that shares its weights, with its own mode and hooks.
+    """A copy of the module tree that shares its weights, with its own mode.
 
     Switching the user's module to eval and back would be seen by other threads that use it.
     """
@@ -114,7 +124,7 @@ def stand_in(module: nn.Module, training: bool | None) -> nn.Module:
     for original in originals:
         state = vars(twins[id(original)])
         mode = original.training if training is None else training
-        state.update(vars(original), training=mode, _compiled_call_impl=None)
+        state.update(nn.Module.__getstate__(original), training=mode)  # which is not compiled
         state["_modules"] = {key: redirect(child) for key, child in original._modules.items()}
         if type(original).__module__.startswith("torch.nn."):
             continue

@@ -127,7 +127,7 @@ class _Tape:
     def add(self, op: Any, args: Any, kwargs: Any, result: Any) -> _Call:
         known = isinstance(result, Tensor)
         meta = {"shape": tuple(result.shape), "dtype": result.dtype} if known else {}
-        read = map_aggregate((args, kwargs), lambda x: x.read() if isinstance(x, _Traced) else x)
+        read = map_aggregate((args, kwargs), _call)
         self.calls.append(_Call(op, *read, meta))
         return self.calls[-1]
 
@@ -206,6 +206,10 @@ class _Traced(Tensor):
             else part
             for i, part in enumerate(result)
         )
+
+
+def _call(x: Any) -> Any:
+    return x.read() if isinstance(x, _Traced) else x
 
 
 def _value(x: Any) -> Any:

@@ -57,9 +57,8 @@ def _calls(module: fx.GraphModule, *targets: Any) -> Iterator[fx.Node]:
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
     """By name, with the defaults filled in."""
-    found: Any = normalize_function(
-        node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True
-    )  # type: ignore[arg-type]
+    op: Any = node.target
+    found: Any = normalize_function(op, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
     return found.kwargs
 
 

@@ -198,10 +198,27 @@ def _average_pool(
 
 @rule("adaptive_avg_pool2d")
 def _adaptive_pool(g: Any, x: Any, size: Any) -> Any:
-    return g("GlobalAveragePool", x) if g.shape[2:] == (1, 1) else _resample(g, x, size)
+    if list(size) == [1, 1] or g.shape == x.shape:
+        return x if g.shape == x.shape else g("GlobalAveragePool", x)
+    window = _factors(x.shape, g.shape)
+    return _average_pool(g, x, window) if window else _resample(g, x, size)
 
 
-@rule("upsample_nearest2d upsample_bilinear2d upsample_bicubic2d")
+@rule("upsample_nearest2d")
+def _nearest(g: Any, x: Any, *options: Any) -> Any:
+    if not (factors := _factors(g.shape, x.shape)):
+        return _resample(g, x, *options)
+    own = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return g("Resize", x, None, g.cast([1, 1, *factors], torch.float32), **own)
+
+
+def _factors(large: Any, small: Any) -> list[int] | None:
+    """How many times one map's sides go into another's, if they do so evenly."""
+    pairs = [divmod(a, b) for a, b in zip(large[-2:], small[-2:], strict=True)]
+    return None if any(rest for _, rest in pairs) else [factor for factor, _ in pairs]
+
+
+@rule("upsample_bilinear2d upsample_bicubic2d")
 def _resample(g: Any, x: Any, *options: Any) -> Any:
     """Rows and columns are each mixed by a matrix, which torch's own operator gives."""
     height, width = x.shape[2:]
@@ -339,7 +356,7 @@ def _pad(g: Any, x: Any, pads: Any, mode: Any = "constant", value: Any = None) -
     mode, value = (mode, value) if isinstance(mode, str) else ("constant", mode)
     mode = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}[mode]
     pads = [*pads, *[0] * (2 * len(x.shape) - len(pads))]
-    return g("Pad", x, pads[-2::-2] + pads[::-2], value or None, mode=mode)
+    return g("Pad", x, pads[-2::-2] + pads[::-2], value or 0, mode=mode)
 
 
 # Reductions
@@ -365,7 +382,7 @@ def _max(g: Any, x: Any, dim: int, keep: bool = False) -> Any:
 
 
 @rule("linalg_vector_norm")
-def _norm(g: Any, x: Any, order: float = 2, *rest: Any) -> Any:
+def _norm(g: Any, x: Any, order: Any = 2, *rest: Any) -> Any:
     return _reduction({1: "ReduceL1", 2: "ReduceL2"}[order])(g, x, *rest)
 
 
