@@ -17,7 +17,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("inputs", type=Path, nargs="+", metavar="input", help="image files, folders or tables")
     add("--out", type=Path, metavar="FILE", help="a .csv or .parquet (default: standard output)")
     add(
-        "--ray", nargs="?", const="", metavar="ADDRESS", help="run on a Ray cluster, or a local one"
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="join a running Ray (default: this machine's)",
     )
     add("--workers", type=count, help="processes that read images, or on Ray the workers")
     common.add_sampling_arguments(parser, backends=True)
