@@ -135,11 +135,11 @@ class Seed:
 
     def tuned(self, name: str) -> dict:
         model = self.model(**TUNED[name])
-        report = self.tune(model, self.rate, name != "control", 0.5 if "focus" in name else 0)
+        selection = self.tune(model, self.rate, name != "control", 0.5 if "focus" in name else 0)
         solvers = name in ("tuned ccfm", "tuned ccfm published")
         return {
             "rate": self.rate,
-            "best_step": report.best_step,
+            "best_step": selection.best_step,
             **self.test(model, solvers=solvers),
         }
 

@@ -1,7 +1,5 @@
 """`fastflow demo`: the main job on scikit-learn's handwritten digits, offline."""
 
-import tempfile
-import timeit
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
@@ -22,6 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    import tempfile
+    import timeit
+
     import numpy as np
     import torch
     from sklearn.datasets import load_digits

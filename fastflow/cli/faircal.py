@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastflow.cli.common import count, given, pick_device
-from fastflow.common.files import atomic, refuse_existing, refuse_input
 
 if TYPE_CHECKING:
     from fastflow.faircal.base import Calibrator
@@ -82,6 +81,8 @@ def _method_options(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from fastflow.common.files import refuse_input
+
     if args.out:
         inputs = [own for name, own in vars(args).items() if name != "out"] + args.pairs
         paths = [Path(own) for own in inputs if isinstance(own, Path)]
@@ -143,6 +144,7 @@ def _evaluate(args: Namespace) -> None:
 
 def _score(args: Namespace) -> None:
     from fastflow import faircal
+    from fastflow.common.files import atomic, refuse_existing
     from fastflow.faircal.files.protocol import pairs_for
     from fastflow.faircal.search import column_types, score_pairs, search_gallery
     from fastflow.inputs import writers

@@ -1,8 +1,6 @@
 """`fastflow train`."""
 
-import logging
 import shutil
-import tempfile
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
@@ -71,6 +69,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    import logging
+    import tempfile
+
     from fastflow.common.labels import find_classes, listed
     from fastflow.inputs.datasets import LabelledImages, read_labelled_files
     from fastflow.model.backbones import create_model

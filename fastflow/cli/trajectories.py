@@ -5,7 +5,6 @@ from pathlib import Path
 
 import fastflow
 from fastflow.cli.common import count
-from fastflow.common.files import atomic, refuse_existing
 
 SUMMARY = "plot an image's paths from noise to label"
 
@@ -24,6 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from fastflow.common.files import atomic, refuse_existing
+
     if not args.overwrite:
         refuse_existing(args.out, str(args.out))
     options = {"solver": args.solver, "steps": args.steps, "seed": args.seed}

@@ -26,7 +26,7 @@ from fastflow.training.stages import (
     train_classifier,
     training_a_copy,
 )
-from fastflow.training.validation import FitReport
+from fastflow.training.validation import FitReport, fit_report
 
 
 @torch.inference_mode(False)
@@ -97,7 +97,8 @@ def fit(
     elif train_classifier:
         second = replace(second, flip=_train_first(model, train, val, first))
     if finetune:
-        report = finetune_classifier(model, train, val, second, finetune)
+        selection = finetune_classifier(model, train, val, second, finetune)
+        report = fit_report(model.head, selection.losses, selection.best_step)
     else:
         if encoded is None:
             encoded = cache_features(model, train, val, second)

@@ -37,11 +37,11 @@ def train_head(model: Model, train: EncodedSet, val: EncodedSet, settings: Setti
     steps = steps or max(2000, 30 * epoch)
 
     live = copy.deepcopy(model.head).float().requires_grad_(True).train()
-    fit_temperature(live, val.logits[0], val.labels, val.weights)
+    fit_temperature(live, val)
     average = MovingAverage(live, settings.ema)
-    validation = Validation(live, val.labels, settings.seed, val.weights)
+    validation = Validation(live, val, settings.seed)
     optimiser = torch.optim.AdamW(live.parameters(), weight_decay=settings.weight_decay, fused=True)
-    losses = {0: validation.loss(average.module, val.features[0], val.logits[0])}
+    losses = {0: validation.loss(average.module)}
     best_step, best = 0, copy.deepcopy(average.module.state_dict())
 
     shown = settings.progress and parallel.is_main()
@@ -59,7 +59,7 @@ def train_head(model: Model, train: EncodedSet, val: EncodedSet, settings: Setti
             average.update(live)
             if step % CHECK_EVERY and step < steps:
                 continue
-            losses[step] = validation.loss(average.module, val.features[0], val.logits[0])
+            losses[step] = validation.loss(average.module)
             if losses[step] < losses[best_step]:
                 best_step, best = step, copy.deepcopy(average.module.state_dict())
             log(step, {"head/train_loss": loss.item(), "head/val_loss": losses[step]})

@@ -30,7 +30,7 @@ class Selection:
             raise FloatingPointError(
                 f"the classifier gives NaN or infinity at step {step}: lower its learning rate"
             )
-        fit_temperature(model.head, data.logits[0], data.labels)
+        fit_temperature(model.head, data)
         loss, head = self._best_head(model, data)
         self.losses[step] = loss
         if step == 0 or loss < self.losses[self.best_step]:
@@ -47,15 +47,15 @@ class Selection:
         return {"val_loss": loss, "val_accuracy": accuracy}
 
     def _best_head(self, model: Model, data: EncodedSet) -> tuple[float, Head]:
-        features, logits, head = data.features[0], data.logits[0], model.head
+        head = model.head
         if not self.with_head:
-            scaled = logits / model.space.per_column(head.temperature.cpu())
+            scaled = data.logits[0] / model.space.per_column(head.temperature.cpu())
             return cross_entropy(model.space, scaled, data.labels).mean().item(), head
         # The classifier may gain from a step at which the head has already overfitted.
         untrained = Head(head.feature_width, head.space, head.method, model.conditioning).eval()
         untrained.to(model.device).temperature.copy_(head.temperature)
-        validation = Validation(head, data.labels, self.settings.seed)
-        scored = [(validation.loss(h, features, logits), h) for h in (head, untrained)]
+        validation = Validation(head, data, self.settings.seed)
+        scored = [(validation.loss(h), h) for h in (head, untrained)]
         return min(scored, key=lambda pair: pair[0])
 
     def _encode(self, model: Model, mirrored: bool = False) -> EncodedSet:

@@ -18,7 +18,6 @@ from fastflow.training.scan import scan_both
 from fastflow.training.selection import Selection
 from fastflow.training.settings import Settings
 from fastflow.training.trainer import Trainer
-from fastflow.training.validation import FitReport, fit_report
 
 FINETUNE_RATE = 0.3  # of the rate at which the classifier would be trained in the first place
 
@@ -47,7 +46,7 @@ def finetune_classifier(
     how: str,
     *,
     with_head: bool = True,
-) -> FitReport:
+) -> Selection:
     """Train the classifier further: all its weights if `how` is "full", or else adapters."""
     with training_a_copy(model) as tuned:
         check_encoded(tuned.float(), "val", encode(tuned, val, settings))
@@ -61,10 +60,7 @@ def finetune_classifier(
         with lora.adapters(tuned, settings) if adapters else nullcontext():
             rate = settings.classifier_lr or default
             options = {"with_head": with_head, "adapters": adapters}
-            selection = Trainer(tuned, train, val, settings, classifier_lr=rate, **options).run()
-    if not with_head:
-        return FitReport(model.head.temperature.tolist(), selection.losses, selection.best_step)
-    return fit_report(model.head, selection.losses, selection.best_step)
+            return Trainer(tuned, train, val, settings, classifier_lr=rate, **options).run()
 
 
 def train_classifier(

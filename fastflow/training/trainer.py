@@ -76,13 +76,11 @@ class Trainer:
         self.check_every = max(CHECK_EVERY, 6 * (val.count or 0) // batch_size)
 
         classifier = model.require_classifier()
-        self.example = model.prepare(
+        example = model.prepare(
             Batches(train, model.preprocess, [(train.epoch(0, 0)[:1].tolist(), (0,))])[0][0]
         )
-        with torch.no_grad():
-            model.encode(self.example)  # which may be what gives the head its width
         model.head.float().requires_grad_(with_head).train(with_head)
-        _prefer_channels_last(model, self.example)
+        _prefer_channels_last(model, example)
         self.objective = Objective(model, settings, with_head, adapters)
         groups = [(classifier, classifier_lr), (model.head, settings.lr)]
         self.optimiser = torch.optim.AdamW(
@@ -96,7 +94,7 @@ class Trainer:
         parallel.share_weights(model)
         self.selection = Selection(val, settings, with_head)
         self.average = MovingAverage(model, settings.ema)
-        self.micro_batch = settings.micro_batch or self.objective.micro_batch(self.example)
+        self.micro_batch = settings.micro_batch or self.objective.micro_batch(example)
         self.forward: nn.Module = self.objective
         if parallel.size() > 1:
             self.forward = DistributedDataParallel(self.objective, find_unused_parameters=True)

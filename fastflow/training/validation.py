@@ -11,6 +11,7 @@ from torch import Tensor
 from fastflow.common.seeds import seeded
 from fastflow.common.tensors import slices
 from fastflow.head.network import Head, is_untrained
+from fastflow.inference.encoded import EncodedSet
 from fastflow.training.loss import Corruption, head_loss
 
 VALIDATION_ROWS = 6000  # a small validation set is repeated under fresh noise up to this many
@@ -30,15 +31,14 @@ class FitReport:
         return self.best_step > 0
 
 
-def fit_temperature(
-    head: Head, logits: Tensor, labels: Tensor, weights: Tensor | None = None
-) -> None:
+def fit_temperature(head: Head, data: EncodedSet) -> None:
     """Set the temperatures that give the classifier its best likelihood on these rows."""
-    parts = head.visible(logits).cpu().double().split(head.space.sizes, dim=1)
-    for i, (z, y) in enumerate(zip(parts, labels.cpu().T, strict=True)):
-        shares = torch.ones_like(y) if weights is None else weights
-        if head.sees_logits:
-            head.temperature[i] = _best_temperature(z[y >= 0], y[y >= 0], shares[y >= 0, None])
+    if not head.sees_logits:
+        return
+    weights = data.shares() if data.weights is None else data.weights
+    parts = head.visible(data.logits[0]).cpu().double().split(head.space.sizes, dim=1)
+    for i, (z, y) in enumerate(zip(parts, data.labels.T, strict=True)):
+        head.temperature[i] = _best_temperature(z[y >= 0], y[y >= 0], weights[y >= 0, None])
 
 
 def _best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
@@ -61,32 +61,25 @@ def _best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
 class Validation:
     """The training loss on validation rows, always under the same noise."""
 
-    def __init__(
-        self, head: Head, labels: Tensor, seed: int, weights: Tensor | None = None
-    ) -> None:
-        count = len(labels)
-        self.repeats = min(math.ceil(VALIDATION_ROWS / count), 64)
-        self.rows = torch.arange(count).repeat(self.repeats)
-        self.labels = labels
-        self.shares = 1.0 if weights is None else (weights / weights.mean())[self.rows]
+    def __init__(self, head: Head, data: EncodedSet, seed: int) -> None:
+        count = len(data.labels)
+        repeats = min(math.ceil(VALIDATION_ROWS / count), 64)
+        self.data, self.rows = data, torch.arange(count).repeat(repeats)
         # Each image meets every part of the path, which leaves little noise in the mean.
         strata = torch.arange(len(self.rows)) // count
         with seeded(seed):
             drawn = Corruption.draw(len(self.rows), head.space)
-        self.corruption = drawn._replace(
-            quantiles=(strata[:, None] + drawn.quantiles) / self.repeats
-        )
+        self.corruption = drawn._replace(quantiles=(strata[:, None] + drawn.quantiles) / repeats)
 
     @torch.no_grad()
-    def loss(self, head: Head, features: Tensor, logits: Tensor) -> float:
-        parts = []
+    def loss(self, head: Head) -> float:
+        data, parts = self.data, []
         for part in slices(len(self.rows), 1024):
             rows = self.rows[part]
+            batch = data.features[0, rows], data.logits[0, rows], data.labels[rows]
             corruption = Corruption(*(tensor[part] for tensor in self.corruption))
-            parts.append(
-                head_loss(head, features[rows], logits[rows], self.labels[rows], corruption)
-            )
-        return (torch.cat(parts).cpu() * self.shares).mean().item()
+            parts.append(head_loss(head, *batch, corruption))
+        return (torch.cat(parts).cpu() * data.shares()[self.rows]).mean().item()
 
 
 def fit_report(head: Head, losses: dict[int, float], best_step: int) -> FitReport:
