@@ -24,13 +24,18 @@ struct Draw {
     if (real) array[u64(index) * job.state + c] = value;
   }
 
+  DEVICE float load(const float* array, u32 c) const {
+    return real ? array[u64(index) * job.state + c] : 0;
+  }
+
   DEVICE float to_state(u32 c, float probability) const {
     return (probability - job.columns[c].uniform) * job.columns[c].spread;
   }
 
-  DEVICE void start() {
+  DEVICE void start(bool paused) {
     const float* noise = job.noise + u64(index % job.noise_rows) * job.state;
     for_own_columns({job.state, PADDED}, [&](u32 c) { tile.io(row, c) = 0; });
+    if (paused) return for_columns([&](u32 c) { tile.y(row, c) = load(job.paused, c); });
     for_columns([&](u32 c) {
       const float x =
           job.noise_weight * noise[c] + job.prior_weight * to_state(c, expf(log_prior[c]));
@@ -51,7 +56,7 @@ struct Draw {
       return tile.io(row, c) * job.columns[c].out_scale + job.columns[c].out_bias;
     };
     const auto step = [&](u32 c, float out) {
-      const float x = real ? job.draws[u64(index) * job.state + c] : 0;
+      const float x = load(job.draws, c);
       const float slope = e.u * tile.y(row, c) + e.v * out;
       tile.y(row, c) = x + e.to_y * slope;
       store(job.draws, c, x + e.to_x * slope);
@@ -71,6 +76,10 @@ struct Draw {
           if (first) store(job.posteriors, c, posterior);
           step(c, to_state(c, posterior));
         });
+  }
+
+  DEVICE void pause() const {
+    for_columns([&](u32 c) { store(job.paused, c, tile.y(row, c)); });
   }
 
   // A draw that overflowed at any evaluation must make its image's mean NaN.

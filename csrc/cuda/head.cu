@@ -18,14 +18,16 @@ static_assert(PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS <= 3 * 168);
 DEVICE void consume(const Job& job, Shared& shared, u32 consumer) {
   Tile& tile = shared.tiles[consumer];
   const auto sync_warpgroup = [&] { ptx::sync_threads(1 + consumer, WARPGROUP); };
+  const Turn turn = Turn::of(job);
   if (const u32 row = threadIdx.x % WARPGROUP; row < TILE_ROWS) {
-    const u32 index = (blockIdx.x * CONSUMERS + consumer) * TILE_ROWS + row;
+    const u32 block = turn.batch * CLUSTER + blockIdx.x % CLUSTER;
+    const u32 index = (block * CONSUMERS + consumer) * TILE_ROWS + row;
     tile.owners[row] = {index, min(index / job.n, job.images - 1)};
   }
   sync_warpgroup();
-  Draw{job, tile}.start();
+  Draw{job, tile}.start(turn.begin > 0);
 #pragma unroll 1
-  for (u32 e = 0; e < job.evaluations; ++e) {
+  for (u32 e = 0; e < turn.count; ++e) {
     const Evaluation& evaluation = shared.table.acquire(e);
     Draw{job, tile}.write_input(evaluation);
     ptx::fence_async_proxy();
@@ -41,13 +43,16 @@ DEVICE void consume(const Job& job, Shared& shared, u32 consumer) {
       if (column < job.state) tile.io(held_row() + i / 2 % 2 * 8, column) = net[i];
     }
     __syncwarp();
-    Draw{job, tile}.advance(evaluation, e == 0);
+    Draw{job, tile}.advance(evaluation, turn.begin + e == 0);
     shared.table.release(e);
   }
-  Draw{job, tile}.write_result();
+  if (turn.begin + turn.count < job.evaluations)
+    Draw{job, tile}.pause();
+  else
+    Draw{job, tile}.write_result();
 }
 
-// The grid is a whole number of clusters that covers images·n rows.
+// A cluster for each turn. No batch has two turns in one launch, so none waits for another.
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     solve(const Job job) {
   Shared& shared = ptx::shared_memory<Shared>();

@@ -31,6 +31,12 @@ struct Conditioning {
   float log_prior[PADDED];
 };
 
+// The work of one launch of `solve`. A batch is the draws that one cluster holds. Turns go round
+// `batches` of them from `first_batch`, and each turn takes its batch `length` evaluations further.
+struct Turns {
+  u32 first, first_batch, batches, length;
+};
+
 struct Job {
   const float* features;  // [images, width]
   const float* logits;    // [images, state]
@@ -38,7 +44,9 @@ struct Job {
   Conditioning* conditioning;
   float* draws;       // [images, n, state]
   float* posteriors;  // like `draws`; null unless the head is anchored
+  float* paused;      // like `draws`: y between turns; null if each batch has one turn
   u32 images, n, noise_rows;
+  Turns turns;
 
   u32 width, state, evaluations;
   float noise_weight, prior_weight;

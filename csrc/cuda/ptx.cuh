@@ -81,12 +81,23 @@ DEVICE void barrier_arrive_at(u64* barrier, u32 rank) {
       : "memory");
 }
 
-// Waits until the phase of this parity is over.
+// Waits until the phase of this parity is over. No wait is longer than an evaluation, so after
+// 8·2³² cycles, about 17 s, it ends the launch with an error and frees the GPU.
 DEVICE void barrier_wait(u64* barrier, u32 parity) {
   asm volatile(
-      "{ .reg .pred over;\n"
+      "{ .reg .pred over, late;\n"
+      ".reg .s32 since, waited;\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+      "@over bra done;\n"
+      "mov.u32 since, %%clock_hi;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-      "@!over bra again; }" ::"r"(shared_address(barrier)),
+      "@over bra done;\n"
+      "mov.u32 waited, %%clock_hi;\n"
+      "sub.s32 waited, waited, since;\n"
+      "setp.gt.s32 late, waited, 8;\n"
+      "@!late bra again;\n"
+      "trap;\n"
+      "done: }" ::"r"(shared_address(barrier)),
       "r"(parity)
       : "memory");
 }

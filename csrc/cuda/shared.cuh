@@ -40,6 +40,19 @@ struct Owner {
   u32 image;
 };
 
+// This cluster's turn: its batch, and the evaluations that it runs.
+struct Turn {
+  u32 batch, begin, count;
+
+  DEVICE static Turn of(const Job& job) {
+    const Turns& turns = job.turns;
+    const u32 turn = turns.first + blockIdx.x / CLUSTER, round = turn / turns.batches;
+    const u32 begin = round * turns.length;
+    return {turns.first_batch + turn % turns.batches, begin,
+            min(turns.length, job.evaluations - begin)};
+  }
+};
+
 struct Tile {
   Cells y;
   Cells io;  // the network's input as float16 pairs, and then its output
@@ -77,11 +90,11 @@ struct Shared : AllButTrunk {
 
   // Each ring has a warp of its own, so that a full one never holds up another.
   DEVICE void produce(const Job& job, u32 warp) {
-    const u32 count = job.evaluations;
+    const auto [_, begin, count] = Turn::of(job);
     if (warp == 0) trunk.produce(job.trunk, TRUNK_PIECES, count * TRUNK_PIECES);
     if (warp == 1) first.produce(job.first, CHUNKS, count * FIRST_PIECES);
     if (warp == 2) last.produce(job.last, CHUNKS, count * CHUNKS);
-    if (warp == 3) table.produce(job.table, count, count);
+    if (warp == 3) table.produce(job.table + begin, count, count);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

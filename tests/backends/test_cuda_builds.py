@@ -40,6 +40,16 @@ def test_every_variant_compiles_without_spills_or_serialised_products(variant):
         assert re.search(r"for solve\n.*\n.*Used 168 registers", log), log
 
 
+def test_every_wait_for_a_barrier_can_end_in_a_trap(tmp_path):
+    knobs = pytest.importorskip("triton.knobs")  # for the disassembler that it brings
+    path = tmp_path / "head.cubin"
+    path.write_bytes(compiler.cubin(NARROW))
+    code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+    # Each wait tries once, and then again in a loop that reads the clock.
+    assert code.count("SR_CLOCKHI") >= code.count("TRYWAIT") / 2 > 20
+    assert "BPT.TRAP" in code
+
+
 def test_a_compiler_error_is_shown():
     with pytest.raises(RuntimeError, match="static assertion failed"):
         compiler.compile_cubin(compiler.sources(), compiler.options(Variant(128, 2)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastflow.backends.cuda import compiler, driver
-from fastflow.backends.cuda.job import Job, Variant
+from fastflow.backends.cuda.job import Job, Variant, plan
 
 pytest.importorskip("cuda.bindings")
 
@@ -91,14 +91,15 @@ def check_calls(library):
     assert notes.modules == [(b"cubin", context)]
     # Attribute 8 is the limit on dynamic shared memory.
     assert notes.limits[FUNCTIONS[b"solve"], 8] == 232448
-    kernels.launch(job, variant.launches(33, 100))
+    before, after = bytes(job), bytes(Job(images=33, table=job.table, turns=(0, 0, 13, 36)))
+    kernels.launch(job, plan(variant, 33, 100, 36, 132))
     assert notes.launches == [
-        (FUNCTIONS[b"condition"], 2, 10, 1, 256, 1, 1, 16384, STREAM, bytes(job), None, context),
-        (FUNCTIONS[b"solve"], 26, 1, 1, 384, 1, 1, 232448, STREAM, bytes(job), None, context),
+        (FUNCTIONS[b"condition"], 2, 10, 1, 256, 1, 1, 16384, STREAM, before, None, context),
+        (FUNCTIONS[b"solve"], 26, 1, 1, 384, 1, 1, 232448, STREAM, after, None, context),
     ]
     notes.status = OUT_OF_RESOURCES
     with pytest.raises(RuntimeError, match="CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
-        kernels.launch(job, variant.launches(1, 1))
+        kernels.launch(job, plan(variant, 1, 1, 1, 132))
     assert notes.contexts == []
 
 

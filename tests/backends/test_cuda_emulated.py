@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from fastflow.backends.cuda.job import Variant
+from fastflow.backends.cuda.job import Variant, plan, share_out
 from tests.cuda_emulator import Emulator, KernelFault
 from tests.cuda_emulator.cases import assert_right, make_job
 
@@ -80,6 +82,48 @@ def test_an_image_gets_the_same_bits_in_any_batch_schedule_and_order_of_warps(em
     for seed in range(1, 4):
         together, _ = emulator.run(program, features, logits, noise, processors=1, seed=seed)
         assert torch.equal(together[3:4], alone)
+
+
+@pytest.mark.parametrize(
+    "sizes, n, processors, anchored",
+    [((2,), 260, 6, True), ((3,), 280, 6, False), ((33, 2, 7), 130, 6, True)],
+    ids=str,
+)
+def test_batches_that_take_turns_get_the_same_bits(emulator, sizes, n, processors, anchored):
+    # Four batches, the last one ragged, on three clusters. A last turn is shorter than the others.
+    job = make_job(sizes, 3, n, "euler", 5, anchored=anchored)
+    in_turns = emulator.run(*job, processors=processors)
+    assert emulator.launched.count("solve") > 2
+    at_once = emulator.run(*job)
+    assert emulator.launched.count("solve") == 1
+    assert all(map(torch.equal, in_turns, at_once))
+
+
+def test_whole_waves_run_before_those_that_take_turns(emulator):
+    job = make_job((2,), 7, 250, "euler", 3, anchored=False, own_noise=True)
+    assert_right(job, *emulator.run(*job, processors=6))
+    assert emulator.launched.count("solve") > 3
+
+
+@settings(max_examples=300)
+@given(st.integers(1, 500), st.integers(1, 101), st.integers(1, 72))
+def test_each_batch_has_each_evaluation_once_and_in_order(batches, evaluations, wave):
+    done = [0] * batches
+    for clusters, turns in share_out(batches, evaluations, wave):
+        before = done.copy()
+        for turn in range(turns.first, turns.first + clusters):
+            laps, place = divmod(turn, turns.batches)
+            batch = turns.first_batch + place
+            assert before[batch] == laps * turns.length < evaluations
+            done[batch] = min(evaluations, before[batch] + turns.length)
+    assert done == [evaluations] * batches
+
+
+def test_a_nearly_empty_last_wave_does_not_cost_a_whole_one():
+    # 400 batches on an H100's 66 clusters are 6.06 waves.
+    _, *launches = plan(Variant(8, 2), 1024, 100, 36, 132)
+    evaluations = sum(-(-each.grid[0] // 132) * each.turns.length for each in launches)
+    assert evaluations / 36 < 6.15 and len(launches) <= 11
 
 
 def test_a_class_that_is_ruled_out_stays_out(emulator):

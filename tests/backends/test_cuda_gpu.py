@@ -16,15 +16,16 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(bool(Cuda.missing(GPU)), reason=str(Cuda.missing(GPU))),
 ]
-# One multiprocessor is crowded by any job of two tiles, and a million by none.
-SCHEDULES = {"latency": 10**6, "throughput": 1}
+# One multiprocessor is crowded by any job of two tiles, and a million by none. With the card's
+# own number, the batches of a large job's last waves take turns.
+SCHEDULES = {"latency": 10**6, "throughput": 1, "own": None}
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
 def prepare(job, schedule="latency"):
     program, *inputs = job
     backend = Cuda(program, GPU, "half")
-    backend.processors = SCHEDULES[schedule]
+    backend.processors = SCHEDULES[schedule] or backend.processors
     return backend, [tensor.to(GPU) for tensor in inputs]
 
 
@@ -46,7 +47,7 @@ def test_batch_shapes(schedule, images, n):
     check(make_job((2,), images, n, "single", width=512), schedule)
 
 
-def test_a_full_card_gives_the_same_bits_every_time_and_in_both_schedules():
+def test_a_full_card_gives_the_same_bits_every_time_and_in_every_schedule():
     job = make_job((2,), 1024, 100, "heun", 18)
     runs = [
         backend.run(*inputs)[0] for backend, inputs in (prepare(job, s) for s in [*SCHEDULES] * 3)
@@ -99,10 +100,13 @@ def test_new_threads_can_share_a_backend():
         assert torch.equal(torch.cat(list(parts)), backend.run(features, logits, noise)[0])
 
 
-def run_both_schedules():
-    for schedule in SCHEDULES:
+def run_every_schedule():
+    for schedule in ("latency", "throughput"):
         for sizes in ((2,), (17,), (100,)):
             check(make_job(sizes, 2, 35, "euler", 2), schedule)
+    backend, inputs = prepare(make_job((2,), 3, 260, "euler", 5))
+    backend.processors = 6  # four batches take turns on three clusters
+    assert backend.run(*inputs)[0].isfinite().all()
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
@@ -110,6 +114,6 @@ def run_both_schedules():
 def test_compute_sanitizer_finds_nothing(tool, request, monkeypatch):
     # Inside one of torch's pooled allocations, an access out of bounds would go unseen.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    code = f"from {__name__} import run_both_schedules; run_both_schedules()"
+    code = f"from {__name__} import run_every_schedule; run_every_schedule()"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable]
     subprocess.run([*command, "-c", code], cwd=request.config.rootpath, check=True)

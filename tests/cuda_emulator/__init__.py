@@ -42,14 +42,17 @@ class _Allocations(TorchFunctionMode):
 
 
 class _Kernels:
-    def __init__(self, library, allocations, seed):
+    def __init__(self, library, allocations, seed, launched):
         self.library, self.allocations, self.seed = library, allocations, seed
+        self.launched = launched
 
     def launch(self, job, launches):
         tensors = self.allocations.tensors
         bounds = [t.data_ptr() + offset for t in tensors for offset in (0, t.nbytes)]
         spans = (ctypes.c_void_p * len(bounds))(*bounds)
-        for kernel, grid, threads, shared_bytes in launches:
+        for kernel, grid, threads, shared_bytes, turns in launches:
+            job.turns = turns
+            self.launched.append(kernel)
             numbers = (*grid, threads, shared_bytes, self.seed, len(tensors))
             launch = _Launch(numbers, ctypes.addressof(spans))
             function = getattr(self.library, f"launch_{kernel}")
@@ -94,8 +97,8 @@ class Emulator:
             allocations = _Allocations([features, logits, noise, *backend.arrays.values()])
 
             def load(variant, index):
-                self.used = variant
-                return _Kernels(self._library(variant, edit), allocations, seed)
+                self.used, self.launched = variant, []
+                return _Kernels(self._library(variant, edit), allocations, seed, self.launched)
 
             patch.setattr(driver, "load", load)
             with allocations:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastflow.backends.base import Backend, Output
 from fastflow.backends.cuda import compiler, driver
-from fastflow.backends.cuda.job import GATES, MAX_ROWS, Job, pad_state, pick_variant
+from fastflow.backends.cuda.job import GATES, MAX_ROWS, Job, pad_state, pick_variant, plan
 from fastflow.backends.cuda.packing import pack
 from fastflow.head.program import Program
 
@@ -14,7 +14,6 @@ class Cuda(Backend):
     name = "cuda"
     precisions = ("half",)
     max_state = 128
-    verified = False
 
     @classmethod
     def missing(cls, device: torch.device) -> str | None:
@@ -69,5 +68,9 @@ class Cuda(Backend):
         if self.anchored:
             averaged = torch.empty_like(draws)
             job.posteriors = averaged.data_ptr()
-        kernels.launch(job, variant.launches(images, n))
+        launches = plan(variant, images, n, job.evaluations, self.processors)
+        if launches[-1].turns.length < job.evaluations:
+            paused = torch.empty_like(draws)
+            job.paused = paused.data_ptr()
+        kernels.launch(job, launches)
         return draws, averaged.mean(dim=1), False

@@ -1,15 +1,13 @@
 """Compiles csrc/cuda with NVRTC, and keeps the cubins on disk."""
 
 import hashlib
-import tempfile
 import warnings
 from contextlib import suppress
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from fastflow.backends.cuda.job import Variant
-from fastflow.common.files import cache_folder
+from fastflow.common.files import atomic, cache_folder
 
 MAIN = "head.cu"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -73,7 +71,9 @@ def cubin(variant: Variant) -> bytes:
             return entry[:-_DIGEST_BYTES]
     binary, _ = compile_cubin(texts, flags)
     try:
-        _publish(path, _seal(binary))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as draft:
+            draft.write_bytes(_seal(binary))
     except OSError as error:
         warnings.warn(
             f"cannot cache the CUDA kernel ({error}), so every process will compile it again: "
@@ -85,12 +85,3 @@ def cubin(variant: Variant) -> bytes:
 
 def _seal(binary: bytes) -> bytes:
     return binary + hashlib.sha256(binary).digest()
-
-
-def _publish(path: Path, entry: bytes) -> None:
-    """By a rename, so that another process sees all of the entry or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(entry)
-        draft.replace(path)

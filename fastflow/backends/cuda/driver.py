@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastflow.backends.cuda import compiler
-from fastflow.backends.cuda.job import Job, Launch, Variant
+from fastflow.backends.cuda.job import Job, Launch, Variant, plan
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -35,7 +35,7 @@ class Kernels:
         _checked(driver.cuCtxPushCurrent(self.context))
         try:
             module = _checked(driver.cuModuleLoadData(cubin))
-            for launch in variant.launches(1, 1):
+            for launch in plan(variant, 1, 1, 1, 1):
                 function = _checked(driver.cuModuleGetFunction(module, launch.kernel.encode()))
                 _checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
                 self.functions[launch.kernel] = function
@@ -51,7 +51,8 @@ class Kernels:
         # This thread may have another device's context, or none yet.
         _checked(api.cuCtxPushCurrent(self.context))
         try:
-            for kernel, grid, threads, shared_bytes in launches:
+            for kernel, grid, threads, shared_bytes, turns in launches:
+                job.turns = turns
                 shape = (*grid, 1, threads, 1, 1, shared_bytes)
                 function = self.functions[kernel]
                 _checked(api.cuLaunchKernel(function, *shape, stream, addressof(arguments), 0))
