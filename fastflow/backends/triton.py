@@ -1,11 +1,16 @@
 """Backend `triton`: packs the weights, picks a tile and launches kernels/sampler/head.py."""
 
 import os
+import shutil
+import sysconfig
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +21,8 @@ from fastflow.backends.scaling import rescale
 from fastflow.head.network import NORM_EPS, WIDTHS
 from fastflow.head.program import Program
 
+T = TypeVar("T", bound=Hashable)
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -25,12 +32,20 @@ class Tile:
     stages: int
 
 
-# A warp holds 16 rows in either large tile, which is as many as its registers take.
+# A warp holds 16 rows in each large tile, which is as many as its registers take. Chunks of 64
+# fit only if neither the weights nor each row's own gates pass through the registers.
 WIDE = Tile(rows=128, chunk=64, warps=8, stages=2)
+DEEP = Tile(rows=128, chunk=32, warps=8, stages=2)
 TALL = Tile(rows=64, chunk=32, warps=4, stages=2)
+# The most rows whose sums Triton keeps out of sm_100's 512 columns of tensor memory.
+SHORT = Tile(rows=32, chunk=64, warps=8, stages=2)
 # The fewest rows that a tensor core takes. It spreads a small job over more multiprocessors.
 SMALL = Tile(rows=16, chunk=64, warps=4, stages=2)
 EXACT = Tile(rows=16, chunk=16, warps=4, stages=1)
+# What replaces a tile that the GPU has no room for.
+SMALLER = {WIDE: [TALL, SHORT, SMALL], DEEP: [TALL, SHORT, SMALL], TALL: [SHORT, SMALL]}
+# Only the GPUs whose tensor cores read shared memory, sm_90 and sm_100, have more of it than this.
+LARGE_SHARED_BYTES = 200 * 1024
 
 # A tile of one image reads its gates once, and one that spans images reads them for each row,
 # which is about as many bytes again as the weights. So some empty rows are the cheaper choice.
@@ -45,36 +60,69 @@ def pick_tile(
         tile = EXACT
     elif images * n <= 2 * SMALL.rows * processors or padded > 32:
         tile = SMALL
-    elif images * n <= TALL.rows * processors or shared_bytes < 160 * 1024:
+    elif images * n <= TALL.rows * processors:
         tile = TALL
     else:
-        tile = WIDE
-    return tile, n >= MIN_FILL * tile.rows * -(-n // tile.rows)
+        tile = WIDE if shared_bytes > LARGE_SHARED_BYTES and fills(n, WIDE) else DEEP
+    return tile, fills(n, tile)
+
+
+def fills(n: int, tile: Tile) -> bool:
+    return n >= MIN_FILL * tile.rows * -(-n // tile.rows)
+
+
+def launch_first_fit(launch: Callable[[T], None], choices: Sequence[T], too_large: set[T]) -> None:
+    """Launches the first choice that the GPU has room for, and notes those that it has not.
+
+    Triton finds that out when it loads a kernel, so never within a CUDA graph's capture, which
+    follows a first run.
+    """
+    from triton.runtime.errors import OutOfResources
+
+    for choice in choices[:-1]:
+        if choice not in too_large:
+            try:
+                return launch(choice)
+            except OutOfResources:
+                too_large.add(choice)
+    return launch(choices[-1])
 
 
 def _interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+@cache
+def _missing_tools() -> str | None:
+    """Triton builds its launcher, a Python extension, at the first launch."""
+    if find_spec("triton") is None:
+        return "the triton package is not installed"
+    if _interpreted():
+        return None
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and {' or '.join(compilers)} is not on the PATH"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "Triton needs Python's C headers: install python3-dev or python3-devel"
+    return None
+
+
 class Triton(Backend):
     name = "triton"
     precisions = ("half", "float32")
     max_state = 128
-    verified = False
 
     @classmethod
     def missing(cls, device: torch.device) -> str | None:
-        if find_spec("triton") is None:
-            return "the triton package is not installed"
         if _interpreted():
-            return None
+            return _missing_tools()
         if not torch.cuda.is_available() or torch.version.hip:
             return "torch finds no NVIDIA GPU"
         if device.type != "cuda":
             return f'the model is on {device}: move it with model.to("cuda")'
         if torch.cuda.get_device_capability(device) < (8, 0):
             return f"{torch.cuda.get_device_name(device)} is older than Ampere"
-        return None
+        return _missing_tools()
 
     @classmethod
     def describe(cls, device: torch.device) -> str:
@@ -112,10 +160,16 @@ class Triton(Backend):
         self.projection_bias = pad(p.gate_bias, (0, WIDTHS[0])).to(device, dtype)
         self.inverse_temperature = p.inverse_temperature.float().to(device)
         self.evaluations = len(p.table)
+        self.too_large: set[tuple[Tile, bool]] = set()
         self.hardware = (1, 2**20)
         if device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(device)
             self.hardware = (gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+    def choices(self, images: int, n: int) -> list[tuple[Tile, bool]]:
+        """The tiles for a job, best first, and whether each holds a single image."""
+        best = pick_tile(images, n, self.padded, self.half, *self.hardware)
+        return [best, *((tile, fills(n, tile)) for tile in SMALLER.get(best[0], ()))]
 
     def options(self, tile: Tile, one_image: bool) -> dict[str, Any]:
         """The kernel's compile-time arguments."""
@@ -147,14 +201,18 @@ class Triton(Backend):
             )
         draws = features.new_empty(images, n, state)
         averaged = torch.empty_like(draws) if self.anchored else draws
-        tile, one_image = pick_tile(images, n, self.padded, self.half, *self.hardware)
-        tiles = images * -(-n // tile.rows) if one_image else -(-images * n // tile.rows)
-        with torch.cuda.device(device) if features.is_cuda else nullcontext():
+
+        def launch(choice: tuple[Tile, bool]) -> None:
+            tile, one_image = choice
+            tiles = images * -(-n // tile.rows) if one_image else -(-images * n // tile.rows)
             solve[(tiles,)](
                 *(conditioning, log_prior, noise, draws, averaged),
                 *self.constants,
                 *(images, n, n * state if noise.ndim == 3 else 0, self.evaluations, *self.start),
                 **self.options(tile, one_image),
             )
+
+        with torch.cuda.device(device) if features.is_cuda else nullcontext():
+            launch_first_fit(launch, self.choices(images, n), self.too_large)
         mean = averaged.mean(dim=1)
         return draws, mean, mean.is_cpu and not mean.isfinite().all()

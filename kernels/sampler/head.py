@@ -18,10 +18,8 @@ UNITS = tl.constexpr(1664)
 # An image's row of conditioning: its gates, then what its prior adds to block 0.
 FROM_PRIOR = tl.constexpr(1152)
 CONDITIONING = tl.constexpr(1664)
-# A 256-wide block is held in pieces: whole, its scales and shifts would not fit in the registers
-# beside its sums, nor its weights in shared memory.
-PIECE = tl.constexpr(64)
-PIECES = tl.constexpr(4)
+# The rows of `columns`, which has a value for each column of the state. UNIFORM is 1/K.
+OUT_SCALE, OUT_BIAS, SPREAD, UNIFORM, ATTRIBUTE = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -35,23 +33,39 @@ def _product(
     total: tl.tensor,
 ) -> tl.tensor:
     """total + h·Wᵀ, for `outputs` rows of W from `row` and as many columns as h has."""
-    inputs = tl.arange(0, h.shape[1]) + column
-    w = tl.load(weights + (tl.arange(0, outputs) + row)[None, :] * stride + inputs[:, None])
+    block = tl.arange(0, outputs)[None, :] * stride + tl.arange(0, h.shape[1])[:, None]
+    w = tl.load(weights + (row * stride + column) + block)
     # Left to itself, a float32 product would round its inputs to TF32.
     return tl.dot(h.to(w.dtype), w, total, input_precision="tf32x3" if w.dtype.is_fp32() else None)
 
 
 @triton.jit
 def _activate(total: tl.tensor, scale: tl.tensor, shift: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    units = (tl.arange(0, total.shape[1]) + unit)[None, :]
-    h = total * tl.load(scale + units) + tl.load(shift + units)
+    units = tl.arange(0, total.shape[1])[None, :]
+    h = total * tl.load(scale + unit + units) + tl.load(shift + unit + units)
     # A NaN must survive, or an overflow could end as an answer.
     return tl.maximum(h, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _per_image(conditioning: tl.tensor, unit: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    return tl.load(conditioning + (tl.arange(0, width) + unit)[None, :])
+    return tl.load(conditioning + unit + tl.arange(0, width)[None, :])
+
+
+@triton.jit
+def _log_prior(
+    log_priors: tl.tensor, image: tl.tensor, column: tl.tensor, state: tl.constexpr
+) -> tl.tensor:
+    return tl.load(log_priors + image.to(tl.int64) * state + column, column < state, -float("inf"))
+
+
+@triton.jit
+def _store(
+    to: tl.tensor, values: tl.tensor, filled: tl.tensor, state: tl.constexpr, where: tl.tensor
+) -> None:
+    """A tile's first `filled` rows, without their padding."""
+    row, column = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
+    tl.store(to + (row * state + column), values, (row < filled) & (column < state) & where)
 
 
 @triton.jit
@@ -92,10 +106,14 @@ def _network(
     rows: tl.constexpr = y.shape[0]
     state: tl.constexpr = y.shape[1]
     narrow: tl.constexpr = w1.dtype.element_ty
+    # A 256-wide block is held in pieces: whole, its scales and shifts would not fit in the
+    # registers beside its sums, nor its weights in shared memory.
+    piece: tl.constexpr = chunk if chunk > 32 else 32
+    pieces: tl.constexpr = 256 // piece
     y = y.to(narrow)
     net = tl.zeros((rows, state), tl.float32)
     # Tuples are annotated because Triton 3.6's interpreter takes any plain assignment for a tensor.
-    sums: tl.tuple = (tl.zeros((rows, PIECE), tl.float32),) * PIECES
+    sums: tl.tuple = (tl.zeros((rows, piece), tl.float32),) * pieces
     for k in range(0, 512, chunk):
         linear = _product(y, w0, k, state, chunk, 0, None)
         h0 = _activate(linear + _per_image(conditioning, FROM_PRIOR + k, chunk), scale, shift, k)
@@ -103,28 +121,28 @@ def _network(
         net = _product(h0, w_out, 0, 512, state, k, net)
         gated = h0 * _per_image(conditioning, k, chunk)
         added: tl.tuple = ()
-        for i in tl.static_range(PIECES):
-            added += (_product(gated, w1, i * PIECE, 512, PIECE, k, sums[i]),)
+        for i in tl.static_range(pieces):
+            added += (_product(gated, w1, i * piece, 512, piece, k, sums[i]),)
         sums: tl.tuple = added
 
     h1: tl.tuple = ()
-    for i in tl.static_range(PIECES):
-        h1 += (_activate(sums[i], scale, shift, BLOCK_1 + i * PIECE).to(narrow),)
+    for i in tl.static_range(pieces):
+        h1 += (_activate(sums[i], scale, shift, BLOCK_1 + i * piece).to(narrow),)
     total = tl.zeros((rows, 128), tl.float32)
-    for i in tl.static_range(PIECES):
-        gated_h1 = h1[i] * _per_image(conditioning, BLOCK_1 + i * PIECE, PIECE)
-        total = _product(gated_h1, w2, 0, 256, 128, i * PIECE, total)
+    for i in tl.static_range(pieces):
+        gated_h1 = h1[i] * _per_image(conditioning, BLOCK_1 + i * piece, piece)
+        total = _product(gated_h1, w2, 0, 256, 128, i * piece, total)
     h2 = _activate(total, scale, shift, BLOCK_2).to(narrow) * _per_image(conditioning, BLOCK_2, 128)
     gated_h3: tl.tuple = ()
-    for i in tl.static_range(PIECES):
-        piece = _product(h2, w3, i * PIECE, 128, PIECE, 0, None)
-        h3 = _activate(piece, scale, shift, BLOCK_3 + i * PIECE).to(narrow) + h1[i]
-        gated_h3 += (h3 * _per_image(conditioning, BLOCK_3 + i * PIECE, PIECE),)
+    for i in tl.static_range(pieces):
+        part = _product(h2, w3, i * piece, 128, piece, 0, None)
+        h3 = _activate(part, scale, shift, BLOCK_3 + i * piece).to(narrow) + h1[i]
+        gated_h3 += (h3 * _per_image(conditioning, BLOCK_3 + i * piece, piece),)
 
     for k in range(0, 512, chunk):
         linear = tl.zeros((rows, chunk), tl.float32)
-        for i in tl.static_range(PIECES):
-            linear = _product(gated_h3[i], w4, k, 256, chunk, i * PIECE, linear)
+        for i in tl.static_range(pieces):
+            linear = _product(gated_h3[i], w4, k, 256, chunk, i * piece, linear)
         net = _product(_activate(linear, scale, shift, BLOCK_4 + k), w_out, 0, 512, state, k, net)
     return net
 
@@ -162,50 +180,52 @@ def solve(
     chunk: tl.constexpr,
     one_image: tl.constexpr,
 ) -> None:
-    """`columns` is [5, padded]: output scale, output bias, spread, 1/K and attribute."""
-    tile = tl.program_id(0).to(tl.int64)
+    tile, place = tl.program_id(0).to(tl.int64), tl.arange(0, rows)[:, None]
     if one_image:
         # The gates are then the same for all rows, and cost almost nothing to read.
         tiles = tl.cdiv(n, rows)
-        image = tile // tiles
-        draw = ((tile % tiles) * rows + tl.arange(0, rows))[:, None]
-        real = draw < n
+        image, skipped = tile // tiles, tile % tiles * rows
+        first, filled, draw = image * n + skipped, n - skipped, skipped + place
     else:
-        row = (tile * rows + tl.arange(0, rows))[:, None]
-        real = row // n < images
-        image = tl.where(real, row // n, 0)
-        draw = row % n
+        first = tile * rows
+        filled = images.to(tl.int64) * n - first
+        image = tl.minimum((first + place) // n, images - 1).to(tl.int32)
+        draw = (first + place) % n
+    filled = tl.minimum(filled, rows).to(tl.int32)
+    draws, posteriors = draws + first * state, posteriors + first * state
     column = tl.arange(0, padded)[None, :]
-    inside = real & (column < state)
-    at = (image * n + draw) * state + column
-    conditioning += image * CONDITIONING
 
-    out_scale = tl.load(columns + column)
-    out_bias = tl.load(columns + padded + column)
-    spread = tl.load(columns + 2 * padded + column)
-    uniform = tl.load(columns + 3 * padded + column)
-    attribute = tl.load(columns + 4 * padded + column)
-    log_prior = tl.load(log_priors + image * state + column, column < state, -float("inf"))
-    start = tl.load(noise + image * noise_stride + draw * state + column, inside, 0.0)
-    x = noise_weight * start + prior_weight * (tl.exp(log_prior) - uniform) * spread
+    log_prior = _log_prior(log_priors, image, column, state)
+    noise += image.to(tl.int64) * noise_stride + draw * state + column
+    x = noise_weight * tl.load(noise, (place < filled) & (column < state), 0.0)
+    uniform = tl.load(columns + UNIFORM * padded + column)
+    spread = tl.load(columns + SPREAD * padded + column)
+    x += prior_weight * (tl.exp(log_prior) - uniform) * spread
     y = x
     for e in tl.range(evaluations, disable_licm=True):
-        step = table + 6 * e
+        # The network needs every register, so all but x and y is computed or read again here.
+        # The compiler would move that out of the loop, if it could tell that this is 0.
+        zero = e >> 30 << 4
+        own, step = image + zero, table + 6 * e
         out = _network(
-            y * tl.load(step), conditioning, scale + e * UNITS, shift + e * UNITS,
-            w0, w1, w2, w3, w4, w_out, chunk,
+            y * tl.load(step), conditioning + own.to(tl.int64) * CONDITIONING,
+            scale + e * UNITS, shift + e * UNITS, w0, w1, w2 + zero, w3 + zero, w4, w_out, chunk,
         )  # fmt: skip
-        out = out * out_scale + out_bias
+        fields = columns + zero + column
+        out = out * tl.load(fields + OUT_SCALE * padded) + tl.load(fields + OUT_BIAS * padded)
         if anchored:
+            own_spread = tl.load(fields + SPREAD * padded)
+            z = _log_prior(log_priors, own, column, state) + tl.load(step + 1) * own_spread * y
             # out * 0 is NaN where out overflowed, which the softmax would take for certainty.
-            z = log_prior + tl.load(step + 1) * spread * y + out + out * 0.0
-            posterior = _softmax(z, attribute, attributes, group)
-            tl.store(posteriors + at, posterior, inside & (e == 0))
-            out = (posterior - uniform) * spread
+            z = z + out + out * 0.0
+            posterior = _softmax(z, tl.load(fields + ATTRIBUTE * padded), attributes, group)
+            if e == 0:
+                _store(posteriors + zero, posterior, filled + zero, state, True)
+            out = (posterior - tl.load(fields + UNIFORM * padded)) * own_spread
         slope = tl.load(step + 2) * y + tl.load(step + 3) * out
         y = x + tl.load(step + 4) * slope
         x += tl.load(step + 5) * slope
-    tl.store(draws + at, y, inside)
+    _store(draws, y, filled, state, True)
     if anchored:
         # A draw that overflowed at a later evaluation must spoil its image's mean too.
-        tl.store(posteriors + at, y * 0.0, inside & (y * 0.0 != 0.0))
+        _store(posteriors, y * 0.0, filled, state, y * 0.0 != 0.0)

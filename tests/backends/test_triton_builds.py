@@ -1,43 +1,90 @@
 """Compiles the Triton kernel for real GPUs, which needs none, and checks that it fits them."""
 
-import sys
+import sysconfig
+from unittest import mock
 
 import pytest
 import torch
 
-from fastflow.backends.triton import Triton, pick_tile
-from fastflow.head.program import fold
-from fastflow.head.solvers import schedule
-from tests.triton_builds import shared_memory, without_the_interpreter
+from fastflow.backends import triton as backend
+from fastflow.backends.triton import Triton
+from tests.cuda_emulator.cases import assert_right, make_job
+from tests.triton_builds import SHARED_BYTES, Cramped, Loader, without_the_interpreter
 
-SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024}
-# architecture, classes, precision, images, draws: each tile, where it needs the most memory.
-CASES = [
-    (90, 32, "half", 1024, 100),
-    (90, 32, "half", 100_000, 1),
-    (86, 32, "half", 100_000, 1),
-    (86, 128, "half", 1, 1),
-    (86, 128, "float32", 1, 1),
-]
+triton = pytest.importorskip("triton")
 
-
-def shared_bytes(architecture, classes, precision, images, n):
-    from fastflow.kernels.head import solve
-    from tests.heads import random_model
-
-    head = random_model((classes,), 8).head
-    program = fold(head, schedule(head.method, "single", None, classes))
-    backend = Triton(program, torch.device("cpu"), precision)
-    limits = (132, SHARED_BYTES[architecture])
-    constants = backend.options(*pick_tile(images, n, backend.padded, backend.half, *limits))
-    narrow = "*fp16" if backend.half else "*fp32"
-    pointers = [narrow] + ["*fp32"] * 4 + [narrow] * 6 + ["*fp32"] * 4
-    return shared_memory(solve, pointers + ["i32"] * 4 + ["fp32"] * 2, constants, architecture)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The bytes that a thread may spill, by architecture, classes, precision, images and draws. Each
+# tile is here where it is most used, and where it needs the most memory.
+SPILLS = {
+    (90, 2, "half", 1024, 100): 320,
+    (90, 2, "half", 64, 100): 250,
+    (90, 32, "half", 1024, 100): 600,
+    (90, 32, "half", 10_000, 1): 400,
+    (80, 2, "half", 1024, 100): 200,
+    (86, 32, "half", 10_000, 1): 850,
+    (89, 128, "half", 1, 1): 64,
+    (86, 128, "float32", 1, 1): 1100,
+    (100, 2, "half", 1024, 100): 600,
+    (120, 2, "half", 1024, 100): 320,
+}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
-def test_every_tile_compiles_and_fits_in_shared_memory(request):
-    code = f"from {__name__} import *\nfor case in CASES: print(shared_bytes(*case))"
-    output = without_the_interpreter(code, request)
-    for case, used in zip(CASES, output.split(), strict=True):
-        assert 0 < int(used) <= SHARED_BYTES[case[0]], case
+def spilled(architecture, classes, precision, images, n):
+    from fastflow.kernels import head
+
+    program, *inputs = make_job((classes,), images, n, "single")
+    launcher = Triton(program, torch.device("cpu"), precision)
+    launcher.hardware = (132, SHARED_BYTES[architecture])
+    with mock.patch.object(head, "solve", Loader(head.solve, architecture)) as loader:
+        launcher.run(*inputs)
+    return loader.spilled
+
+
+def test_every_gpu_gets_a_tile_that_fits_and_spills_little(request):
+    found = without_the_interpreter(spilled, SPILLS, request)
+    assert {case: size for case, size in found.items() if size > SPILLS[case]} == {}
+
+
+def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one_and_is_not_tried_again(monkeypatch):
+    from fastflow.kernels import head
+
+    program, *inputs = job = make_job((3,), 2, 33, "single")
+    launcher, cramped = Triton(program, DEVICE, "half"), Cramped(head.solve, "rows", 32)
+    launcher.hardware, inputs = (1, SHARED_BYTES[100]), [tensor.to(DEVICE) for tensor in inputs]
+    monkeypatch.setattr(head, "solve", cramped)
+    for _ in range(2):
+        assert_right(job, *launcher.run(*inputs)[:2])
+    assert cramped.tried == [128, 64, 32, 32]
+    cramped.limit = 0
+    with pytest.raises(triton.OutOfResources):
+        launcher.run(*inputs)
+
+
+@pytest.fixture
+def missing(monkeypatch):
+    """What is missing beside an Ampere GPU, in a process that has not asked before."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+
+    def afresh():
+        backend._missing_tools.cache_clear()
+        return Triton.missing(torch.device("cuda"))
+
+    yield afresh
+    backend._missing_tools.cache_clear()
+
+
+def test_missing_names_the_c_compiler_and_the_headers(missing, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert "C compiler, and gcc or clang is not" in missing()
+    (tmp_path / "clang").touch(0o755)
+    assert "C headers" in missing()
+    (tmp_path / "Python.h").touch()
+    assert missing() is None
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert Triton.missing(torch.device("cuda")) is None  # it does not look at every call
+    assert "no-such-compiler is not" in missing()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from fastflow.backends.triton import launch_first_fit
 from fastflow.inputs.preprocess import Preprocess
 
 # One row of the kernel, over all colours, is the inner size of a product: 21 of 32 for a ResNet.
@@ -16,6 +17,18 @@ MAX_OUTPUTS = 128  # beyond it the sums leave the registers
 # A small one takes short ones, to give every multiprocessor of a large GPU some tiles.
 STRIP_ROWS = (14, 7, 4, 2, 1)
 TILES = 2 * 132
+
+
+def tiles_for(major: int, outputs: int) -> list[tuple[int, int]]:
+    """A tile's columns of the convolution and its warps, best first, by compute capability.
+
+    Only the tensor cores of sm_90 and sm_100 read the weights from shared memory. Elsewhere a warp
+    holds its share in registers, which leaves room for few columns.
+    """
+    narrow = [(32, 8), (16, 4)]
+    if major not in (9, 10):
+        return narrow
+    return [(128, 8), (64, 4), *narrow] if outputs <= 64 else [(64, 8), *narrow]
 
 
 class Entrance(nn.Module):
@@ -65,14 +78,22 @@ class Stem(nn.Module):
             weight.new_zeros(self.outputs) if bias is None else bias, (0, spare)
         ).float()
         self.affine = entrance.affine
+        major = torch.cuda.get_device_capability(weight.device)[0] if weight.is_cuda else 9
+        self.tiles = tiles_for(major, self.padded)
+        self.too_large: set[tuple[int, int]] = set()
 
-    def options(self, pixels: Tensor) -> dict[str, Any]:
+    def convolved(self, pixels: Tensor) -> list[int]:
+        """The rows and columns of the convolution's output."""
+        return [(s + 2 * self.padding - self.size) // self.stride + 1 for s in pixels.shape[2:]]
+
+    def choices(self, pixels: Tensor) -> list[tuple[int, int]]:
+        """The tiles, without those that are wider than the image needs."""
+        enough = max(16, 1 << (self.convolved(pixels)[1] + 1).bit_length())
+        return [(span, warps) for span, warps in self.tiles if span <= enough]
+
+    def options(self, pixels: Tensor, span: int, warps: int) -> dict[str, Any]:
         """The kernel's compile-time arguments. The batch size changes none of them."""
-        height, width = pixels.shape[2:]
-        rows, columns = (
-            (s + 2 * self.padding - self.size) // self.stride + 1 for s in (height, width)
-        )
-        span = min(128, max(16, 1 << (columns + 1).bit_length()))
+        (height, width), (rows, columns) = pixels.shape[2:], self.convolved(pixels)
         return {
             "height": height,
             "width": width,
@@ -87,21 +108,24 @@ class Stem(nn.Module):
             "taps": TAPS,
             "span": span,
             "raw": not pixels.is_floating_point(),
-            "num_warps": max(4, span // 16),
+            "num_warps": warps,
             "num_stages": 1,
         }
 
     def forward(self, pixels: Tensor) -> Tensor:
         from fastflow.kernels.stem import stem
 
-        options = self.options(pixels)
-        rows, columns = ((options[name] + 1) // 2 for name in ("rows", "columns"))
+        rows, columns = ((side + 1) // 2 for side in self.convolved(pixels))
         pooled = self.weights.new_empty(len(pixels), rows, columns, self.outputs)
-        across = -(-columns // (options["span"] // 2 - 1))
-        filling = (s for s in STRIP_ROWS if len(pixels) * across * -(-rows // s) >= TILES)
-        strip = next(filling, 1)
+        arrays = pixels.contiguous(), self.affine, self.weights, self.bias, pooled
+
+        def launch(tile: tuple[int, int]) -> None:
+            across = -(-columns // (tile[0] // 2 - 1))
+            filling = (s for s in STRIP_ROWS if len(pixels) * across * -(-rows // s) >= TILES)
+            strip = next(filling, 1)
+            grid = across, -(-rows // strip), len(pixels)
+            stem[grid](*arrays, strip, **self.options(pixels, *tile))
+
         with torch.cuda.device(pixels.device) if pixels.is_cuda else nullcontext():
-            stem[across, -(-rows // strip), len(pixels)](
-                pixels.contiguous(), self.affine, self.weights, self.bias, pooled, strip, **options
-            )
+            launch_first_fit(launch, self.choices(pixels), self.too_large)
         return pooled.permute(0, 3, 1, 2)
