@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 CPU_SOURCES := $(wildcard csrc/cpu/*)
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
-.PHONY: setup demo test test-sanitized test-neon test-install lint bench
+.PHONY: setup demo test test-sanitized test-neon test-install lint bench gpu-check
 
 setup: $(INSTALLED)
 
@@ -48,6 +48,11 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m bench
+
+# It installs nothing, so that it runs offline with any Python that has torch. See docs/cuda.md.
+RESULTS ?= build/gpu-check.json
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check --results $(RESULTS) $(PART:%=--part %)
 
 build/neon: tests/builds/main.cpp $(CPU_SOURCES)
 	mkdir -p build

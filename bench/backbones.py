@@ -3,9 +3,7 @@
 import argparse
 import copy
 import json
-import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -15,17 +13,17 @@ import torch
 from torch import nn
 
 import fastflow
-from bench import peers
+from bench import isolated, peers
 from bench.folded import FoldedHead
+from bench.isolated import step, wanted
 from bench.measure import ROUNDS, repeat, timed
 from bench.tables import markdown
 from fastflow.classifier.preprocessing import from_timm
 from fastflow.engines.base import probes
-from fastflow.engines.runner import Runner
+from fastflow.engines.onnxruntime import int8
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
 from fastflow.head.solvers import schedule
-from fastflow.model import int8
 from tests.heads import randomise
 
 OTHERS = (
@@ -50,6 +48,11 @@ def grid(device: str) -> list[Cell]:
     if device == "cpu":
         cells += [Cell(images=images, precision="int8") for images in (1, many)]
     return cells + [Cell(name, images) for name in OTHERS for images in (1, many // 2 - 3)]
+
+
+def targets(device: str) -> dict[Cell, float | None]:
+    """How many times as fast as the best peer the whole call must be on an H100."""
+    return {Cell(): None} if device == "cpu" else {Cell(images=256): 1.6, Cell(): None}
 
 
 def random_classifier(name: str, size: int) -> fastflow.Model:
@@ -84,7 +87,7 @@ def in_parts(run, size):
     return whole
 
 
-def cpu_peers(model, cell, images, compiled):
+def cpu_peers(model, cell, images):
     """Each backbone, whole and in smaller parts, with the head that is fastest beside it."""
     plain = Backbone(model, torch.float32, torch.contiguous_format)
     last = Backbone(model, torch.float32, torch.channels_last)
@@ -112,64 +115,75 @@ def cpu_peers(model, cell, images, compiled):
         else:
             yield "eager", then(in_parts(plain, size), eager_head)
             yield "eager channels-last", then(in_parts(last, size), eager_head)
-    if compiled and cell.precision != "int8":
+    if wanted("torch.compile") and cell.precision != "int8":
         size = max(size for size in sizes if size <= 15)
-        with torch._inductor.config.patch(freezing=True):
+        with step("torch.compile"), torch._inductor.config.patch(freezing=True):
             run = torch.compile(last, dynamic=False, options={"cpp_wrapper": True})
             run(images[:size])
         yield "torch.compile", then(in_parts(run, size), eager_head)
 
 
-def gpu_peers(model, cell, images, compiled):
+def gpu_peers(model, cell, images):
     last = Backbone(model, torch.float16, torch.channels_last)
     head = folded_head(model, cell.solver, torch.float16)
     yield "eager channels-last", lambda images: head(*last(images))
-    if compiled:
-        with torch._inductor.config.patch(freezing=True):
+    if wanted("torch.compile"):
+        with step("torch.compile"), torch._inductor.config.patch(freezing=True):
             run = torch.compile(last, dynamic=False, options={"max_autotune": True})
             tail = peers.compiled(copy.deepcopy(head), *run(images), graph=False)
-        yield "torch.compile", peers.graphed(lambda images: tail(*run(images)), images)
+            replay = peers.graphed(lambda images: tail(*run(images)), images)
+        yield "torch.compile", replay
 
 
 @torch.no_grad()
-def measure(cell: Cell, device: str, backend: str, compiled: bool) -> dict:
+def measure(fields: dict, device: str, backend: str = "auto") -> dict:
+    """One row for each contender."""
+    cell, own = Cell(**fields), f"fastflow {backend}"
     model = random_classifier(cell.backbone, cell.size).to(device)
     images = model.prepare(probes(model, (3, cell.size, cell.size), cell.images))
-    if cell.precision == "int8":
-        fastflow.quantize(model, [(x, i % 2) for i, x in enumerate(images[:8])], progress=False)
-    how = {"backend": backend, "precision": cell.precision}
-    ours = partial(fastflow.sample, model, solver=cell.solver, **how)
-    prepare = timed(
-        partial(Runner(model, cell.images, **how).prepare, images.shape[1:]), (), model.device
-    )
     exact = fastflow.sample(model, images, solver=cell.solver, backend="torch").probs
-    error = (ours(images).probs - exact).abs().max().item()
+    runs, rows, first = {}, {}, {}
+    if wanted(own):
+        with step(own):
+            runs[own], rows[own] = ours(model, cell, images, backend, exact)
 
     # Of each peer's ways to cut the batch, the fastest goes on to the rounds.
-    runs, first = {"fastflow": ours}, {}
-    for name, run in (cpu_peers if device == "cpu" else gpu_peers)(model, cell, images, compiled):
+    for name, run in (cpu_peers if device == "cpu" else gpu_peers)(model, cell, images):
         seconds = min(timed(run, (images,), images.device) for _ in range(2 + 8 // cell.images))
-        if seconds < first.get(name, float("inf")):
+        if wanted(name) and seconds < first.get(name, float("inf")):
             runs[name], first[name] = run, seconds
     times = {name: [] for name in runs}
     for _ in range(4 * ROUNDS):
         for name, run in runs.items():
             if len(times[name]) < 2 or first.get(name, 0) < 1.3 * min(first.values()):
-                times[name] += repeat(run, (images,), images.device)
-    seconds = {name: statistics.median(own) for name, own in times.items()}
-    return {"cell": asdict(cell), "seconds": seconds, "error": error, "prepare": prepare}
+                with step(name):
+                    times[name] += repeat(run, (images,), images.device)
+    return {name: rows.get(name, {}) | {"seconds": statistics.median(times[name])} for name in runs}
 
 
-def table(results: list[dict], device: str) -> str:
-    names = list(dict.fromkeys(name for result in results for name in result["seconds"]))[1:]
-    rows = []
-    for result in results:
-        seconds = result["seconds"]
-        ratios = [f"{seconds[n] / seconds['fastflow']:.2f}×" if n in seconds else "" for n in names]
-        own = [f"{1000 * seconds['fastflow']:.3g}"] * (device == "cuda")
-        rows.append([*map(str, result["cell"].values()), *ratios, f"{result['error']:.0e}", *own])
+def ours(model, cell, images, backend, exact):
+    """The call after `optimize`, and what is known of it before it is timed."""
+    if cell.precision == "int8":
+        fastflow.quantize(model, [(x, i % 2) for i, x in enumerate(images[:8])], progress=False)
+    how = {"backend": backend, "precision": cell.precision}
+    prepare = timed(partial(fastflow.optimize, model, images.shape[1:], **how), (), model.device)
+    run = partial(fastflow.sample, model, solver=cell.solver, **how)
+    result = run(images)
+    row = {"engine": result.engine, "backend": result.backend, "optimize_s": prepare}
+    return run, row | {"probs_error": (result.probs - exact).abs().max().item()}
+
+
+def table(results: list[dict], device: str, own: str) -> str:
+    names = list(dict.fromkeys(n for result in results for n in result["rows"] if n != own))
+    lines = []
+    for result in (result for result in results if own in result["rows"]):
+        rows = result["rows"]
+        seconds, error = rows[own]["seconds"], rows[own]["probs_error"]
+        ratios = [f"{rows[n]['seconds'] / seconds:.2f}×" if n in rows else "" for n in names]
+        time = [f"{1000 * seconds:.3g}"] * (device == "cuda")
+        lines.append([*map(str, result["cell"].values()), *ratios, f"{error:.0e}", *time])
     header = ["Backbone", "Images", "Size", "Solver", "Precision", *names, "Error"]
-    return markdown(header + ["ms"] * (device == "cuda"), rows)
+    return markdown(header + ["ms"] * (device == "cuda"), lines)
 
 
 def main() -> None:
@@ -183,15 +197,17 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / f"backbones-{args.device}.json"
     results = json.loads(path.read_text()) if path.exists() else []
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bench.measure", "timm"])
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for cell in grid(args.device):
-            if args.cells in str(cell) and asdict(cell) not in [r["cell"] for r in results]:
-                options = (args.device, args.backend, not args.no_compile)
-                results.append(pool.submit(measure, cell, *options).result())
-                path.write_text(json.dumps(results, indent=1))
-    print(table(results, args.device))
+    measure_apart = partial(
+        isolated.call, "bench.backbones:measure", without=["torch.compile"] * args.no_compile
+    )
+    for cell in grid(args.device):
+        if args.cells in str(cell) and asdict(cell) not in [r["cell"] for r in results]:
+            rows, failures = measure_apart(asdict(cell), args.device, args.backend)
+            for name, failure in failures.items():
+                print(f"{name} {failure['outcome']} in {cell}:\n{failure['output']}", flush=True)
+            results.append({"cell": asdict(cell), "rows": rows, "failures": failures})
+            path.write_text(json.dumps(results, indent=1))
+    print(table(results, args.device, f"fastflow {args.backend}"))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The cases that the suite times, and who runs each of them."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -45,6 +47,13 @@ def grid(device: str) -> list[Cell]:
     return list(dict.fromkeys(cells))
 
 
+def targets(device: str) -> dict[Cell, float | None]:
+    """How many times as fast as the best peer the head must be on an H100."""
+    if device == "cpu":
+        return {Cell(1): None}
+    return {Cell(1024, nfe=36): 4, Cell(1024): 3, Cell(1, nfe=36): None}
+
+
 class Case:
     """A cell's model and inputs. Each contender is a function of those inputs."""
 
@@ -54,20 +63,23 @@ class Case:
         self.model = random_model(SIZES[cell.state]).to(device)
         self.inputs = random_inputs(self.model, cell.images)
 
-    def ours(self, backend: str, precision: str):
-        call = fastflow.sample_features
+    def ours(self, backend: str, precision: str, optimized: bool = True):
+        """The peers are compiled snapshots of the weights, and so is ours after `optimize`."""
+        call, model = fastflow.sample_features, copy.deepcopy(self.model)
+        if optimized:
+            fastflow.optimize(model, backend=backend, precision=precision)
         options = {"solver": self.solver, "steps": self.steps, "n": self.cell.n}
 
         def run(*inputs):
-            result = call(self.model, *inputs, backend=backend, precision=precision, **options)
+            result = call(model, *inputs, backend=backend, precision=precision, **options)
             return result.draws, result.probs
 
         return run
 
     def backends(self) -> dict:
-        """Every fused backend that runs here, or else the reference, in each of its precisions."""
+        """`auto`, and each precision of every fused backend that runs, or of the reference."""
         usable = [b for b in BACKENDS.values() if b.missing(self.device) is None]
-        return {
+        return {"fastflow auto": partial(self.ours, "auto", "auto")} | {
             f"fastflow {b.name} {precision}": partial(self.ours, b.name, precision)
             for b in usable[:-1] or usable
             for precision in b.precisions
@@ -85,6 +97,8 @@ class Case:
             "torchdiffeq": (partial(peers.torchdiffeq, levels=levels, method=method), narrow),
             "torch.compile": (peers.compiled, narrow),
         }
+        if find_spec("torchdiffeq") is None:
+            del builders["torchdiffeq"]
         if on_cpu:
             builders["ONNX Runtime"] = (peers.onnx_runtime, narrow)
         if on_cpu and has_bfloat16(self.device):

@@ -9,6 +9,7 @@ import torch
 
 from bench import peers
 from bench.cells import CARD, Case, Cell
+from bench.isolated import step, wanted
 
 ROUNDS = 3  # contenders take turns, so that a slow moment of the machine hits them all
 ROUND_SECONDS = 0.15
@@ -65,51 +66,69 @@ def first_call(build, inputs, device):
 
 
 @torch.no_grad()
-def measure(cell: Cell, device: str) -> dict:
+def measure(cell: dict, device: str) -> dict:
     """One row for each contender. Ours go first, in a new process, so their first call is cold."""
-    case = Case(cell, device)
-    ours, rows, runs, outputs = case.backends(), {}, {}, {}
-    for name, build in (ours | case.peers()).items():
-        runs[name], seconds, outputs[name], extra = first_call(build, case.inputs, case.device)
-        rows[name] = {"first_call_s": seconds, "peak_mb": extra / 1e6}
-
+    case = Case(Cell(**cell), device)
+    ours, rows, runs = case.backends(), {}, {}
     # Float64 is slow, and every image is alike, so the first few stand for all.
-    exact = case.ours("torch", "float64")(*(tensor[:8] for tensor in case.inputs))
-    for name in rows.keys() - {CARD}:
-        for key, got, expected in zip(("draws", "probs"), outputs[name], exact, strict=True):
-            rows[name][f"{key}_error"] = (got[:8] - expected.cpu()).abs().max().item()
+    exact = case.ours("torch", "float64", False)(*(tensor[:8] for tensor in case.inputs))
+    builders = ours | case.peers()
+    for name in filter(wanted, builders):
+        with step(name):
+            runs[name], seconds, outputs, extra = first_call(
+                builders[name], case.inputs, case.device
+            )
+        rows[name] = {"first_call_s": seconds, "peak_mb": extra / 1e6}
+        if name != CARD:
+            for key, got, expected in zip(("draws", "probs"), outputs, exact, strict=True):
+                rows[name][f"{key}_error"] = (got[:8] - expected.cpu()).abs().max().item()
 
-    times = {name: [] for name in runs}
+    unoptimized = {name: ours[name](optimized=False) for name in runs.keys() & ours.keys()}
+    times, checked = {name: [] for name in runs}, {name: [] for name in unoptimized}
     for turn in range(ROUNDS):
         best = (
             min((min(times[name]) for name in runs.keys() - ours.keys()), default=0) if turn else 0
         )
         for name, run in runs.items():
-            # A peer far behind the best cannot change a ratio, and would take most of the time.
-            if not turn or name in ours or min(times[name]) < 1.5 * best:
-                times[name] += repeat(run, case.inputs, case.device)
+            with step(name):
+                # A peer far behind the best cannot change a ratio, and would take most of the time.
+                if not turn or name in ours or min(times[name]) < 1.5 * best:
+                    times[name] += repeat(run, case.inputs, case.device)
+                if name in ours:
+                    timed(unoptimized[name], case.inputs, case.device)  # a first call packs weights
+                    checked[name] += repeat(unoptimized[name], case.inputs, case.device)
     for name, run in runs.items():
         quartiles = statistics.quantiles(times[name] * 2, n=4, method="inclusive")
         rows[name] |= {"seconds": quartiles[1], "quartiles": quartiles[::2]}
+        if name in ours:
+            rows[name]["unoptimized_seconds"] = statistics.median(checked[name])
         if device == "cuda" and name != CARD:
-            host = [tensor.cpu() for tensor in case.inputs]
-
-            def from_host(*inputs, run=run):
-                return run(*(tensor.cuda() for tensor in inputs))[1].cpu()
-
-            rows[name]["host_seconds"] = statistics.median(repeat(from_host, host, case.device))
-            if name in ours or name == "torch.compile":
-                replay = peers.graphed(run, *case.inputs) if name in ours else run
-                rows[name]["device_seconds"] = device_seconds(replay, case.inputs)
+            rows[name] |= gpu_times(name, run, case, name in ours)
     return rows
 
 
+def gpu_times(name: str, run, case: Case, ours: bool) -> dict:
+    """With inputs and answers on the host, and on the device alone."""
+
+    def from_host(*inputs):
+        return run(*(tensor.cuda() for tensor in inputs))[1].cpu()
+
+    with step(name):
+        host = [tensor.cpu() for tensor in case.inputs]
+        row = {"host_seconds": statistics.median(repeat(from_host, host, case.device))}
+    if (ours or name == "torch.compile") and wanted(f"{name} in a graph"):
+        with step(f"{name} in a graph"):
+            replay = peers.graphed(run, *case.inputs) if ours else run
+            row["device_seconds"] = device_seconds(replay, case.inputs)
+    return row
+
+
 @torch.no_grad()
-def gemm_rate(device: str) -> float:
+def gemm_rate(device: str) -> dict:
     """FLOP/s of a large product: float16 on a GPU, and float32 on a CPU's faster library."""
     size, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
     layer = torch.nn.Linear(size, size, bias=False).to(device, dtype)
     inputs = (torch.randn(size, size).to(device, dtype),)
     runs = [layer] if device == "cuda" else [layer, peers.onnx_runtime(layer, *inputs)]
     times = [t for run in runs * ROUNDS for t in repeat(run, inputs, torch.device(device))]
-    return 2 * size**3 / min(times)
+    return {"gemm_flops": 2 * size**3 / min(times)}

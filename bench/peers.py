@@ -1,7 +1,7 @@
 """The folded head on each runtime. A peer maps (features, logits) to (draws, probs)."""
 
-import io
 import itertools
+import logging
 import warnings
 
 import torch
@@ -86,6 +86,7 @@ def graphed(run, *inputs):
         graph.replay()
         return outputs
 
+    replay.run = run  # the graph reads its weights, and holds no reference to them
     return replay
 
 
@@ -94,18 +95,22 @@ def onnx_runtime(module, *inputs, change=None, free=False):
 
     Its shapes are fixed, unless the batch is `free`. `change` rewrites the graph first.
     """
-    runtime, graph = sessions.onnxruntime(), io.BytesIO()
+    runtime = sessions.onnxruntime()
     names = ["images"] if len(inputs) == 1 else ["features", "logits"]
-    axes = {name: {0: "batch"} for name in names if free}
+    # An example of one image would fix the batch at one.
+    examples = tuple(torch.cat([x, x]) for x in inputs) if free else inputs
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * len(inputs) if free else None
+    logging.getLogger("onnxscript").setLevel(logging.ERROR)  # a line for each split that it keeps
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            module.eval(), inputs, graph, input_names=names, dynamic_axes=axes, dynamo=False
+        program = torch.onnx.export(
+            module.eval(), examples, input_names=names, dynamic_shapes=shapes, verbose=False
         )
+    graph = program.model_proto.SerializeToString()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Two sessions in a row would take the cores from each other.
     options.add_session_config_entry("session.force_spinning_stop", str(int(free)))
-    data = change(graph.getvalue()) if change else graph.getvalue()
+    data = change(graph) if change else graph
     session = runtime.InferenceSession(data, options, ["CPUExecutionProvider"])
     return lambda *given: session.run(
         None, dict(zip(names, map(torch.Tensor.numpy, given), strict=True))

@@ -1,5 +1,6 @@
 """Ratios, tables and plots from the suite's measurements."""
 
+import math
 from dataclasses import asdict
 
 from matplotlib.figure import Figure
@@ -14,17 +15,17 @@ def is_ours(name: str) -> bool:
     return name.startswith("fastflow")
 
 
-def fastest_peer(rows: dict) -> str:
-    return min((name for name in rows if not is_ours(name)), key=lambda name: rows[name]["seconds"])
-
-
 def compare(cell: Cell, rows: dict, run: dict) -> dict:
     """Add what follows from the times."""
-    best = rows[fastest_peer(rows)]["seconds"]
+    best = min(
+        (row["seconds"] for name, row in rows.items() if not is_ours(name)), default=math.nan
+    )
     for name, row in rows.items():
         row["ratio"] = best / row["seconds"]
         row["draws_per_second"] = cell.images * cell.n / row["seconds"]
-        if name != CARD:
+        if "unoptimized_seconds" in row:
+            row["unoptimized_ratio"] = best / row["unoptimized_seconds"]
+        if name != CARD and "gemm_flops" in run:
             row["gemm_share"] = cell.flops / row["seconds"] / run["gemm_flops"]
     return rows
 
@@ -37,6 +38,7 @@ def tables(run: dict) -> str:
     """Ours in each cell, then every contender's ratio."""
     columns = {
         "ratio": ("Ratio", "{:.2f}×"),
+        "unoptimized_ratio": ("Without `optimize`", "{:.2f}×"),
         "gemm_share": ("Of GEMM rate", "{:.0%}"),
         "probs_error": ("Error", "{:.0e}"),
         "peak_mb": ("Peak MB", "{:.0f}"),
@@ -60,7 +62,13 @@ def tables(run: dict) -> str:
     axes = ["Images", "Draws", "NFE", "State"]
     header = [*axes, "Backend", *(title for title, _ in columns.values()), *times.values()]
     machine = ", ".join(f"{key} {value}" for key, value in run["machine"].items())
-    return f"{machine}\n\n{markdown(header, ours)}\n\n{markdown([*axes, *peers], everyone)}\n"
+    parts = [machine, markdown(header, ours), markdown([*axes, *peers], everyone)]
+    parts += [
+        f"{name} {failure['outcome']} in {Cell(**entry['cell'])}"
+        for entry in run["cells"]
+        for name, failure in entry["failures"].items()
+    ]
+    return "\n\n".join(parts) + "\n"
 
 
 def plot(run: dict, path) -> None:
@@ -79,7 +87,8 @@ def plot(run: dict, path) -> None:
             style = (
                 {"marker": "o", "linewidth": 2.5} if is_ours(name) else {"marker": ".", "ls": "--"}
             )
-            rows = [entry["rows"][name] for entry in along]
+            failed = dict.fromkeys(("seconds", "draws_per_second"), math.nan)
+            rows = [entry["rows"].get(name, failed) for entry in along]
             latency.loglog(ticks, [1000 * row["seconds"] for row in rows], label=name, **style)
             throughput.loglog(ticks, [row["draws_per_second"] for row in rows], **style)
         throughput.set_xticks(ticks, map(str, ticks))

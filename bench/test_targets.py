@@ -7,7 +7,7 @@ import torch
 
 from bench.cells import Case, Cell
 from bench.measure import timed
-from fastflow import sample_features
+from fastflow import optimize, sample_features
 from tests.heads import random_inputs, random_model
 
 CPU = ["fastflow cpu half", "fastflow cpu float32", "ONNX Runtime"]
@@ -27,7 +27,7 @@ def test_head(benchmark, device, images, nfe, name):
     if name not in contenders:
         pytest.skip("this backend cannot run here")
     run = contenders[name]()
-    exact = case.ours("torch", "float64")(*case.inputs)[1]
+    exact = case.ours("torch", "float64", False)(*case.inputs)[1]
     assert (torch.as_tensor(run(*case.inputs)[1]) - exact).abs().max() < 0.005
     benchmark.group = f"{device}, {images} images, {nfe} evaluations"
     benchmark(timed, run, case.inputs, case.device)
@@ -41,6 +41,7 @@ HEADS["ccfm, 13 attributes"] = {"sizes": (2,) * 13}
 @pytest.mark.parametrize("name", HEADS)
 def test_methods(benchmark, name):
     model = random_model(**HEADS[name]).to("cuda" if torch.cuda.is_available() else "cpu")
+    optimize(model)
     run = partial(sample_features, model, solver="euler", steps=36)
     inputs = random_inputs(model, 8)
     assert run(*inputs).nfe == 36

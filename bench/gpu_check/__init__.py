@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU's tests, its qualification and its benchmarks, in one JSON file."""
