@@ -91,10 +91,9 @@ def run_tapped(
             target._forward_hooks = hooks
     else:
         # The tables that hold its hooks are the original's so far.
-        vars(target).update(
-            {k: v.copy() for k, v in vars(target).items() if isinstance(v, OrderedDict)}
-        )
-        with target.register_forward_hook(watch):
+        state = vars(target)
+        state |= {k: OrderedDict(state[k]) for k in OWN_FIELDS if isinstance(state.get(k), dict)}
+        with nn.Module.register_forward_hook(target, watch):  # a scripted layer's own refuses
             output = twin(batch.to(weight.dtype))
     logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor):
@@ -122,9 +121,9 @@ def stand_in(module: nn.Module, training: bool | None) -> nn.Module:
         return twins.get(id(value), value)
 
     for original in originals:
-        state = vars(twins[id(original)])
-        mode = original.training if training is None else training
-        state.update(nn.Module.__getstate__(original), training=mode)  # which is not compiled
+        state = nn.Module.__getstate__(original)  # a copy, without compiled code
+        object.__setattr__(twins[id(original)], "__dict__", state)
+        state["training"] = original.training if training is None else training
         state["_modules"] = {key: redirect(child) for key, child in original._modules.items()}
         if type(original).__module__.startswith("torch.nn."):
             continue

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastflow.backends import openmp
 from fastflow.engines import tracing
-from fastflow.engines.base import EXACT, Shape, check, probes
+from fastflow.engines.base import EXACT, Shape, Unfit, check, probes
 from fastflow.engines.onnxruntime.graph import export, to_onnx
 from fastflow.engines.onnxruntime.operators import RULES
 from fastflow.engines.onnxruntime.sessions import onnxruntime, open_session
@@ -64,6 +64,8 @@ def trace(
 
     `general` allows torch's exporter, for a classifier with a rare operator: see `graph.export`.
     """
+    if tracing.has_hooks(model.require_classifier()):
+        raise Unfit(tracing.HOOKED)
     pixels, encoder = probes(model, shape), tracing.Encoder(model)
     if general:
         right = tracing.reference(model, pixels)
