@@ -14,6 +14,7 @@ from fastflow.common.files import atomic
 
 BAD = ("failed", "crashed", "hung")
 AUTO = "fastflow auto"
+RIVAL = "torch.compile"  # without it, a speed-up would be over a slow peer
 MAX_ERROR = 5e-3  # of `probs`. A wrong answer meets no target.
 
 
@@ -38,6 +39,7 @@ def targets(parts: dict) -> list[dict]:
             "target": entry["target"],
             "measured": entry["measured"],
             "met": entry["measured"].get(AUTO, 0) >= entry["target"]
+            and RIVAL in entry["rows"]
             and entry["rows"][AUTO]["probs_error"] <= MAX_ERROR,
         }
         for name, part in parts.items()
@@ -74,7 +76,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--part", choices=parts, help="default: each in turn, until it is finished")
     parser.add_argument("--results", type=Path, default=Path("build/gpu-check.json"))
     parser.add_argument("--seconds", type=float, default=540, help="for one run of a part")
-    parser.add_argument("--timeout", type=float, default=240, help="for a test or a contender")
+    parser.add_argument("--timeout", type=float, default=270, help="for a test or a contender")
     parser.add_argument("--without", nargs="*", default=[], help="contenders to leave out")
     args = parser.parse_args(arguments)
     if 2 * args.timeout > args.seconds:

@@ -56,7 +56,7 @@ def measure(cell, device):
         "fastflow raises": lambda: 1 / 0,
         "fastflow crashes": lambda: os.kill(os.getpid(), signal.SIGSEGV),
         "slow peer": lambda: 9,
-        "fast peer": lambda: 3.5,
+        "torch.compile": lambda: 3.5,
     }
     rows = {}
     for name in filter(wanted, work):
@@ -147,6 +147,8 @@ def test_parts_merge_into_one_file_with_each_target_beside_its_measurement(tmp_p
     failures = results["parts"]["head"]["found"][str(Cell(1))]["failures"]
     assert outcomes(failures) == {"fastflow raises": "failed", "fastflow crashes": "crashed"}
     assert "ZeroDivisionError" in failures["fastflow raises"]["output"]
+    del results["parts"]["head"]["found"][str(Cell(1))]["rows"]["torch.compile"]
+    assert not driver.targets(results["parts"])[0]["met"]
 
 
 def test_it_takes_the_tests_that_pick_a_gpu_too():
