@@ -6,13 +6,14 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from fastflow import __version__
-from fastflow.common.files import refuse_existing, write_files
+from fastflow.common.files import FILE_SUFFIXES, Location, check_output, write_files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,14 +32,20 @@ class Document(ABC):
         """Write report.json and a self-contained report.html."""
         check_destination(Path(folder), overwrite)
         texts = json.dumps(self.to_dict(), indent=1, ensure_ascii=False), self.to_html()
-        write_files(Path(folder), dict(zip(FILES, map(str.encode, texts), strict=True)))
+        write_files(Path(folder), dict(zip(FILES, map(str.encode, texts), strict=True)), overwrite)
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    if folder.is_file():
+def check_destination(
+    folder: Path, overwrite: bool, inputs: Callable[[], Iterable[Location]] = tuple
+) -> None:
+    if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, and a report is a folder")
-    for name in () if overwrite else FILES:
-        refuse_existing(folder / name, str(folder / name))
+    if folder.suffix.lower() in FILE_SUFFIXES and not folder.is_dir():
+        raise ValueError(
+            f"{folder} names a file, and a report is a folder of {' and '.join(FILES)}"
+        )
+    for name in FILES:
+        check_output(folder / name, overwrite, inputs())
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:

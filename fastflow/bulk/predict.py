@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from fastflow import __version__
 from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk.journal import journal_for
-from fastflow.common.files import atomic, refuse_existing, refuse_input
+from fastflow.common.files import atomic, check_output, refuse_existing
 from fastflow.common.labels import listed
 from fastflow.inference.job import Job
 from fastflow.inputs import tables, writers
@@ -100,11 +100,7 @@ def predict(
 
 
 def _check_destination(out: Path, sources: Sequence[Path], overwrite: bool) -> Path:
-    if out.exists() and not out.is_file():
-        raise ValueError(f"{out} is a folder or a device: name a file to write")
-    if not overwrite:
-        refuse_existing(out, str(out))
-    refuse_input(out, sources)
+    check_output(out, overwrite, sources)
     return out
 
 

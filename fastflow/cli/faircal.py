@@ -81,14 +81,14 @@ def _method_options(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from fastflow.common.files import refuse_input
-
-    if args.out:
-        inputs = [own for name, own in vars(args).items() if name != "out"] + args.pairs
-        paths = [Path(own) for own in inputs if isinstance(own, Path)]
-        paths += map(Path, filter(None, [getattr(args, "identities", None)]))
-        refuse_input(args.out, paths)
     {"fit": _fit, "score": _score, "evaluate": _evaluate}[args.action](args)
+
+
+def _files_read(args: Namespace) -> list[Path]:
+    named = given(
+        args, "embeddings", "names", "calibrator", "gallery", "gallery_names", "identities"
+    )
+    return [*map(Path, named.values()), *args.pairs]
 
 
 def _fit(args: Namespace) -> None:
@@ -97,7 +97,7 @@ def _fit(args: Namespace) -> None:
     from fastflow.faircal.files.protocol import naming_images
     from fastflow.faircal.format import check_destination
 
-    check_destination(args.out, args.overwrite)
+    check_destination(args.out, args.overwrite, _files_read(args))
     calibrator = _methods(args, [args.method])[args.method].set_params(fpr=args.fpr)
     found, listed = _labelled(args, folds=1)
     with naming_images(found):
@@ -117,7 +117,7 @@ def _evaluate(args: Namespace) -> None:
     from fastflow.faircal.files.protocol import naming_images
 
     if args.out:
-        pages.check_destination(args.out, args.overwrite)
+        pages.check_destination(args.out, args.overwrite, lambda: _files_read(args))
     if args.calibrator:
         _methods(args, [])
         methods = {args.calibrator.name: faircal.load(args.calibrator, device=pick_device(args))}
@@ -144,7 +144,7 @@ def _evaluate(args: Namespace) -> None:
 
 def _score(args: Namespace) -> None:
     from fastflow import faircal
-    from fastflow.common.files import atomic, refuse_existing
+    from fastflow.common.files import atomic, check_output
     from fastflow.faircal.files.protocol import pairs_for
     from fastflow.faircal.search import column_types, score_pairs, search_gallery
     from fastflow.inputs import writers
@@ -153,8 +153,8 @@ def _score(args: Namespace) -> None:
         raise ValueError("give either files of pairs or --gallery")
     if args.pairs and (args.top or args.gallery_names):
         raise ValueError("--top and --gallery-names have no effect without --gallery")
-    if args.out and not args.overwrite:
-        refuse_existing(args.out, str(args.out))
+    if args.out:
+        check_output(args.out, args.overwrite, _files_read(args))
     write = args.out and writers.writer_for(args.out)
     calibrator = faircal.load(args.calibrator, device=pick_device(args))
     if args.fpr is not None:
@@ -171,8 +171,7 @@ def _score(args: Namespace) -> None:
     if args.out is None:
         writers.print_csv(sys.stdout, types, rows)
         return
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(args.out) as draft:
+    with atomic(args.out, args.overwrite) as draft:
         write(draft, types, rows)
 
 

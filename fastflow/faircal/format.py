@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from fastflow.common.checks import check_bytes
-from fastflow.common.files import refuse_existing, write_files
+from fastflow.common.files import FILE_SUFFIXES, Location, atomic, check_output
 from fastflow.common.stored import Format
 
 FORMAT = Format("fastflow-calibrator", 1)
@@ -23,14 +23,16 @@ def write(
     check_destination(path, overwrite)
     config = {"format_version": FORMAT.version, **fields}
     config["checksum"] = _checksum(config, arrays)
-    write_files(path.parent, {path.name: safetensors.numpy.save(arrays, FORMAT.metadata(config))})
+    with atomic(path, overwrite) as draft:
+        draft.write_bytes(safetensors.numpy.save(arrays, FORMAT.metadata(config)))
 
 
-def check_destination(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder, and a calibrator is a file")
-    if not overwrite:
-        refuse_existing(path, str(path))
+def check_destination(path: Path, overwrite: bool, inputs: Iterable[Location] = ()) -> None:
+    check_output(path, overwrite, inputs)
+    if path.suffix.lower() in FILE_SUFFIXES - {".safetensors"}:
+        raise ValueError(
+            f"cannot write {path} as {path.suffix}: a calibrator is a .safetensors file"
+        )
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,16 +1,19 @@
-"""Writes rows of predictions as CSV or Parquet."""
+"""Writes rows of predictions as CSV, TSV or Parquet."""
 
 import csv
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from fastflow.common.extras import require
+from fastflow.common.files import check_suffix
 from fastflow.inputs import tables
 
+DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": ","}
 GROUP_CELLS = 2**20  # in one row group of a Parquet file
 
 Row = Sequence[Any]
@@ -19,28 +22,27 @@ Types = Mapping[str, type]
 
 def writer_for(path: Path) -> Callable[[Path, Types, Iterator[Row]], None]:
     """By its suffix. It raises now if that kind of file cannot be written."""
-    if path.suffix.lower() in (".xlsx", ".xlsm", ".xls"):
-        raise ValueError(f"{path}: predictions are written as .csv or .parquet")
-    if path.suffix.lower() != ".parquet":
-        return _write_csv
+    suffix = check_suffix(path, [*DELIMITERS, *tables.PARQUET])
+    if suffix in DELIMITERS:
+        return partial(_write_csv, delimiter=DELIMITERS[suffix])
     require("pyarrow", "parquet")
     return _write_parquet
 
 
-def print_csv(file: TextIO, types: Types, rows: Iterator[Row]) -> None:
+def print_csv(file: TextIO, types: Types, rows: Iterator[Row], delimiter: str = ",") -> None:
     def text(cell: object) -> str:
         if cell is None:
             return ""
         return f"{cell:.8g}" if isinstance(cell, float) else tables.escape(str(cell))
 
-    writer = csv.writer(file, lineterminator="\n")
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
     writer.writerow(map(text, types))
     writer.writerows(map(text, row) for row in rows)
 
 
-def _write_csv(path: Path, types: Types, rows: Iterator[Row]) -> None:
+def _write_csv(path: Path, types: Types, rows: Iterator[Row], delimiter: str) -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        print_csv(file, types, rows)
+        print_csv(file, types, rows, delimiter)
 
 
 def _write_parquet(path: Path, types: Types, rows: Iterator[Row]) -> None:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastflow.common.files import atomic, remove_drafts
+from fastflow.common.files import atomic, check_output, remove_drafts
 from fastflow.common.stored import Format
 from fastflow.common.weights import cpu_copy, digest
 from fastflow.model.model import Model, describe
@@ -32,6 +32,8 @@ class Checkpoint:
         A script may give its classifier a new, random `last_layer` each time that it starts.
         """
         self.path = None if settings.checkpoint is None else Path(settings.checkpoint)
+        if self.path and parallel.is_main():
+            check_output(self.path)
         facts = describe(model) | settings.deciding() | run
         if self.path:
             facts["starting weights"] = digest(model.require_classifier(), without=last_layer)
@@ -43,7 +45,6 @@ class Checkpoint:
         if self.path is None or not parallel.is_main():
             return
         flat = {f"{g}/{k}": cpu_copy(t) for g, group in groups.items() for k, t in group.items()}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(self.path) as draft:
             try:
                 save_file(flat, draft, FORMAT.metadata({"run": self.run, "progress": progress}))

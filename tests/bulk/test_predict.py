@@ -134,11 +134,11 @@ def test_two_writers_and_unasked_overwrites_are_refused(job):
     with pytest.raises(FileExistsError, match="overwrite"):
         job()
     os.mkfifo(pipe := job.out.with_name("pipe"))
-    with pytest.raises(ValueError, match="folder or a device"):
+    with pytest.raises(FileExistsError, match="a pipe"):
         job(pipe, overwrite=True)
     with pytest.raises(TypeError, match="no option 'noise'"):
         job(overwrite=True, noise="independent")
-    with pytest.raises(ValueError, match="csv or .parquet"):  # noqa: RUF043
+    with pytest.raises(ValueError, match=r"as \.xlsx: use \.csv"):
         job(job.out.with_suffix(".xlsx"))
 
 
