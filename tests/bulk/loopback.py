@@ -20,6 +20,7 @@ ENVIRONMENT = {
     # Despite its name, on any system this makes a node's address loopback. Otherwise Ray finds
     # one by connecting a socket towards 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # or on a busy machine the workers starve
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
 }
