@@ -5,7 +5,7 @@ from typing import Any
 from fastflow.head.noise import Noise
 from fastflow.inference.job import Job
 from fastflow.inference.pipeline import Pipeline
-from fastflow.inputs.images import Images, as_items, float_shape, read_batches
+from fastflow.inputs.images import Images, as_items, file_names, float_shape, read_batches
 from fastflow.model.model import Model
 from fastflow.sampler.result import Result
 
@@ -28,12 +28,12 @@ def sample(
     `n`, `solver`, `steps` and `seed` default to those that the model was calibrated for, if any.
 
     Args:
-        images: A file or folder, paths, PIL images, uint8 arrays or tensors, or a float tensor
-            that is already preprocessed.
+        images: A folder, or one or many of: paths, bytes, file objects, PIL images, and uint8 RGB
+            arrays or tensors (see `from_bgr`). Or a float tensor that is already preprocessed.
         n: 100 by default.
         solver: "single", "euler", "heun" or the adaptive "dopri5". By default, the method's own.
         steps: For "euler" and "heun"; 18 by default.
-        seed: For the noise; 0 by default.
+        seed: For the noise, unless that is a tensor; 0 by default.
         noise: "shared" starts every image from one table, so that its answer does not depend on
             its batch. "independent" is for statistics across images. Or a tensor, [n, state] or
             [images, n, state].
@@ -48,6 +48,7 @@ def sample(
     pixels = read_batches(items, model.preprocess, runner.size, runner.on_gpu)
     result = job.draw(map(Pipeline(job, runner), pixels), len(items))
     result.provenance = runner.sign(result.provenance)
+    result.files = file_names(items)
     return result
 
 

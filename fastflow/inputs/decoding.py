@@ -1,6 +1,6 @@
 """One image, in any form and colour mode, as upright and cropped pixels."""
 
-import os
+import re
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from fastflow.common.tensors import as_tensor
+from fastflow.inputs.formats import load_image
 from fastflow.inputs.preprocess import Preprocess
+from fastflow.inputs.sources import contents, describe, is_source
 
+FORMS = "a path, bytes, a file object, a PIL image or an array"
 TURNS: dict[object, Image.Transpose] = {  # for each EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,36 +30,44 @@ class ImageError(ValueError):
 
 
 def read_image(item: Any, preprocess: Preprocess) -> np.ndarray:
-    """A path, PIL image or uint8 array, upright and cropped: uint8 [channels, height, width]."""
+    """A source, PIL image or uint8 array, upright and cropped: uint8 [channels, height, width]."""
     if isinstance(item, Tensor | np.ndarray):
         return preprocess.crop(_to_rgb(_from_array(item)))
-    if not isinstance(item, str | os.PathLike | Image.Image):
-        raise TypeError(f"an image must be a path, a PIL image or an array, not {item!r:.60}")
+    if not (is_source(item) or isinstance(item, Image.Image)):
+        raise TypeError(f"an image must be {FORMS}, not {type(item).__name__}")
     try:
-        if isinstance(item, Image.Image):
-            return preprocess.crop(_to_rgb(item))
-        with Image.open(item) as image:
-            return preprocess.crop(_to_rgb(image))
+        image = item if isinstance(item, Image.Image) else load_image(contents(item))
+        return preprocess.crop(_to_rgb(image))
     except Exception as error:  # Pillow's decoders report damage with errors of every type
-        cause = getattr(error, "strerror", None) or str(error) or repr(error)
-        if isinstance(error, Image.UnidentifiedImageError):
-            cause = "it is empty, damaged or not in a known image format"
-        raise ImageError(f"cannot read the image {item}: {cause}") from error
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    # The first error may quote the image, so it is not chained, and its quotes are cut.
+    cause = re.sub(r"""\bb['"].*['"]""", "…", cause)
+    raise ImageError(f"cannot read the image {describe(item)}: {cause}")
+
+
+def channel_axis(pixels: Tensor | np.ndarray) -> int:
+    """−3 or −1. Where both ends could be the channels, each library's own order holds."""
+    first, last = (pixels.shape[axis] in (1, 3, 4) for axis in (-3, -1))
+    return -3 if first and (isinstance(pixels, Tensor) or not last) else -1
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     image.load()  # some formats turn upright as they load, or give their EXIF only then
-    kind = image.format
+    kind, tiff = image.format, getattr(image, "tag_v2", {})
     # ImageOps.exif_transpose would also write the other tags again, and fail on a mistyped one.
     if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
         image = image.transpose(turn)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 65535
-        if image.mode == "I" and kind not in ("PNG", "PPM") and values.max() < 256:
+        if tiff.get(ExifTags.Base.BitsPerSample) == (12,):
+            white = 4095
+        elif image.mode == "I" and kind not in ("PNG", "PPM") and values.max() < 256:
             white = 255  # 32-bit integers have no range of their own
         if not (values.min() >= 0 and values.max() <= white):
             raise ValueError(f"its {image.mode} pixels leave the range 0 to {white}")
+        if tiff.get(ExifTags.Base.PhotometricInterpretation) == 0:
+            values = white - values  # zero is white, which Pillow heeds only up to 8 bits
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -68,11 +79,7 @@ def _from_array(item: Tensor | np.ndarray) -> Image.Image:
     if pixels.dtype != torch.uint8:
         raise ValueError(f"pixels must be uint8, or floats already preprocessed, not {item.dtype}")
     if pixels.ndim == 3:
-        first, last = (pixels.shape[axis] in (1, 3, 4) for axis in (0, 2))
-        # Where both ends could be the channels, each library's own order holds.
-        if first and (isinstance(item, Tensor) or not last):
-            pixels = pixels.permute(1, 2, 0)
-        pixels = pixels.squeeze(2)
+        pixels = pixels.movedim(channel_axis(item), 2).squeeze(2)
     if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.numel():
         raise ValueError(
             f"an array of shape {list(item.shape)} is not an image: it needs 1, 3 or 4 channels, "

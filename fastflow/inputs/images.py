@@ -2,12 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,54 +17,96 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from fastflow.common.labels import listed
 from fastflow.common.tensors import as_tensor, slices
-from fastflow.inputs.decoding import ImageError, read_image
+from fastflow.inputs.decoding import FORMS, ImageError, read_image
+from fastflow.inputs.formats import HEADER_BYTES, format_of
 from fastflow.inputs.preprocess import Preprocess
+from fastflow.inputs.sources import file_name, is_source, is_stream
 
 T = TypeVar("T")
-Images = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | Iterable[Any]
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Mapping[str, Any]
+Images = Source | Image.Image | np.ndarray | Tensor | Iterable[Any]
 
 SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-    *(".avif", ".heic", ".jp2", ".pgm", ".ppm", ".pbm"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp"),
+    *(".gif", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k", ".pgm", ".ppm", ".pbm", ".pnm"),
 }
+# Images that a folder does not give. Of a camera's raw file, Pillow would read only the preview.
+OTHER_IMAGES = {
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2", ".pef"),
+    *(".raw", ".srw", ".jxl", ".jxr", ".psd", ".xcf", ".svg", ".eps", ".dcm", ".dicom", ".fits"),
+    *(".exr", ".hdr", ".pfm", ".pam", ".tga", ".pcx", ".dds", ".dib", ".qoi", ".sgi", ".ico"),
+}
+# There may be one of these beside every image, so they are not opened to see what they are.
+ANNOTATIONS = {".txt", ".json", ".xml", ".csv", ".npy", ".xmp"}
 
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def list_images(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """The image files below `folder`, in order of their paths. A link back up is not followed."""
+def list_images(folder: Path) -> list[Path]:
+    """The image files below `folder`, in order of their paths. A warning names any left out."""
+    found, skipped = [], []
+    for path in _files(folder, ()):
+        if path.suffix.lower() in SUFFIXES:
+            found.append(path)
+        elif _is_other_image(path):
+            skipped.append(path.relative_to(folder))
+    if skipped:
+        warnings.warn(
+            f"{len(skipped)} images in {folder} are left out for their suffix: {listed(skipped)}. "
+            "Pass them by name, or convert them to JPEG or PNG",
+            stacklevel=2,
+        )
+    return found
+
+
+def _files(folder: Path, above: tuple[Path, ...]) -> list[Path]:
+    """A link back up is not followed."""
     found, above = [], (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
         if is_clutter(entry.name):
             continue
         if not entry.is_dir():
-            found += [entry] * (entry.suffix.lower() in SUFFIXES)
+            found.append(entry)
         elif not any(place.is_relative_to(entry.resolve()) for place in above):
-            found += list_images(entry, above)
+            found += _files(entry, above)
     return found
+
+
+def _is_other_image(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix not in OTHER_IMAGES and suffix not in ANNOTATIONS and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return format_of(file.read(HEADER_BYTES)) is not None
+    return suffix in OTHER_IMAGES
 
 
 def as_items(images: Images) -> Sequence[Any] | Tensor | np.ndarray:
     """`images` as something with one entry per image."""
-    if isinstance(images, str | os.PathLike):
-        if not Path(images).is_dir():
-            return [images]
+    if isinstance(images, Tensor | np.ndarray):
+        if isinstance(images, np.ndarray) and images.dtype.kind in "OSU":
+            return np.atleast_1d(images).tolist()
+        one_image = images.ndim == 3 or (images.ndim == 2 and not _is_float(images))
+        return images[None] if one_image else images
+    # Path.is_dir would raise, with all of the text, for base64 that is taken for a path.
+    if isinstance(images, str | os.PathLike) and os.path.isdir(images):  # noqa: PTH112
         if found := list_images(Path(images)):
             return found
         raise ValueError(f"the folder {images} holds no images")
-    if isinstance(images, Image.Image):
+    if is_source(images) or isinstance(images, Image.Image):
         return [images]
-    if isinstance(images, Tensor | np.ndarray):
-        if isinstance(images, np.ndarray) and images.dtype.kind in "OU":
-            return images.tolist()
-        one_image = images.ndim == 3 or (images.ndim == 2 and not _is_float(images))
-        return images[None] if one_image else images
     if not isinstance(images, Iterable) or hasattr(images, "columns"):
-        raise TypeError(f"images must be paths, PIL images or arrays, not {type(images).__name__}")
+        raise TypeError(f"images must each be {FORMS}, not {type(images).__name__}")
     return list(images)
+
+
+def file_names(items: Any) -> list[str | None] | None:
+    """The name of each entry of `as_items`, if any has one."""
+    names = [] if isinstance(items, Tensor | np.ndarray) else list(map(file_name, items))
+    return names if any(names) else None
 
 
 def float_shape(items: Any) -> tuple[int, ...] | None:
@@ -111,6 +155,8 @@ def read_batch(
     items: Any, preprocess: Preprocess | None, pinned: bool = False, stop: Event | None = None
 ) -> Tensor:
     """Some entries of `as_items`, as cropped uint8 pixels or as the floats that they are."""
+    if isinstance(items, dict):  # a DataLoader collates cells into one dict of lists
+        items = [dict(zip(items, row, strict=True)) for row in zip(*items.values(), strict=True)]
     if not isinstance(items, Tensor | np.ndarray) and _is_float(items[0]):
         if not all(_is_float(item) and item.shape == items[0].shape for item in items):
             raise ValueError("preprocessed float images must all be float and of one shape")
@@ -160,8 +206,8 @@ def _read_all(
                 errors[row] = error
 
     threads = min(torch.get_num_threads(), len(items) // 2)
-    # An open image that is listed twice would be loaded by two threads at once.
-    opened = [id(item) for item in items if isinstance(item, Image.Image)]
+    # An open image or file that is listed twice would be loaded by two threads at once.
+    opened = [id(item) for item in items if isinstance(item, Image.Image) or is_stream(item)]
     if threads < 2 or len(set(opened)) < len(opened):
         work()
         return pixels, errors

@@ -41,7 +41,10 @@ class Result:
     """Probabilities, labels and draws for a batch of images. Tensors are on the model's device.
 
     With several attributes, their columns stand side by side and `result["age"]` selects one.
+    `files` has each row's file name, or is None if no image had one.
     """
+
+    files: list[str | None] | None = None
 
     def __init__(
         self,
@@ -177,9 +180,10 @@ class Result:
         return table
 
     def to_pandas(self) -> "pandas.DataFrame":
+        """`columns`, after a column `file` if there are `files`."""
         import pandas
 
-        return pandas.DataFrame(self.columns())
+        return pandas.DataFrame(({"file": self.files} if self.files else {}) | self.columns())
 
     def __getitem__(self, attribute: str) -> "Result":
         if attribute not in self.attributes:
@@ -198,7 +202,9 @@ class Result:
                 decision, **{k: getattr(decision, k)[index : index + 1] for k in names}
             )
         one = {attribute: self.attributes[attribute]}
-        return Result(one, self.provenance, decision, probs, draws, votes, known)
+        result = Result(one, self.provenance, decision, probs, draws, votes, known)
+        result.files = self.files
+        return result
 
     def __len__(self) -> int:
         return len(self.probs)
