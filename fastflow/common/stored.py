@@ -22,10 +22,10 @@ class Format:
             raise ValueError(f"{path} is damaged: {error}") from error
         if not isinstance(config, dict) or (named and config.get("format") != self.name):
             raise ValueError(f"{path} is not a {self.name.replace('-', ' ')}")
-        if config.get("format_version") != self.version:
+        if config.get("format_version") not in range(1, self.version + 1):
             raise ValueError(
                 f"{path} has format version {config.get('format_version')}, and this fastflow "
-                f"reads version {self.version}: upgrade fastflow"
+                f"reads up to version {self.version}: upgrade fastflow"
             )
         return config
 
