@@ -14,6 +14,7 @@ from .inference.trajectories import Trajectories as Trajectories
 from .inference.trajectories import plot_trajectories as plot_trajectories
 from .inference.trajectories import trajectories as trajectories
 from .inference.trajectories import trajectories_features as trajectories_features
+from .inputs.bgr import from_bgr as from_bgr
 from .inputs.preprocess import Preprocess as Preprocess
 from .integrations.ode import solve as solve
 from .integrations.onnx import export as export

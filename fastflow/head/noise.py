@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ CACHED_VALUES = 2**18
 
 Noise = str | Tensor | np.ndarray
 # The noise of some draws of some images: [draws, state] if they share it. Parts are asked for in
-# order, and those of a large table are made only then.
+# order, and those of a large table are made only then. The last images may be asked for again.
 Source = Callable[[slice, slice], Tensor]
 
 
@@ -33,10 +34,7 @@ def noise_source(
         return lambda rows, span: table[span] if table.ndim == 2 else table[rows, span]
 
     if noise == "independent":
-        generator = np.random.default_rng(seed)
-        return lambda rows, span: torch.from_numpy(
-            generator.standard_normal((_size(rows), _size(span), width), np.float32)
-        )
+        return _independent(width, seed)
     if noise != "shared":
         raise ValueError(f'noise must be "shared", "independent" or a tensor, not {noise!r}')
     if n * width <= CACHED_VALUES:
@@ -49,6 +47,22 @@ def noise_source(
         return _normal(engine if start else engine.reset(), stop - start).to(device)
 
     return lambda rows, span: part(span.start, span.stop)
+
+
+def _independent(width: int, seed: int) -> Source:
+    generator = np.random.default_rng(seed)
+
+    @lru_cache(maxsize=1)
+    def state_before(image: int) -> Any:
+        return generator.bit_generator.state
+
+    def part(rows: slice, span: slice) -> Tensor:
+        if not span.start:
+            generator.bit_generator.state = state_before(rows.start)
+        shape = (_size(rows), _size(span), width)
+        return torch.from_numpy(generator.standard_normal(shape, np.float32))
+
+    return part
 
 
 @lru_cache(maxsize=16)

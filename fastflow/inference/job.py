@@ -17,7 +17,7 @@ from fastflow.sampler.draw import Batch, draw
 from fastflow.sampler.options import Options, Precision
 from fastflow.sampler.plans import plan
 from fastflow.sampler.result import Decision, Result
-from fastflow.sampler.scores import FROM_DRAWS
+from fastflow.sampler.scores import PER_DRAW
 
 
 class Job:
@@ -40,6 +40,8 @@ class Job:
     ) -> None:
         self.model, self.noise, self.keep_draws = require_model(model), noise, keep_draws
         self.shares_noise = isinstance(noise, str) and noise == "shared"
+        if not (seed is None or isinstance(noise, str)):
+            raise ValueError("seed= does nothing when noise= is a tensor: pass only one of them")
         self.options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
         self.head = model.head
         self.precision = Precision.resolve(precision, backend, self.head)
@@ -63,7 +65,7 @@ class Job:
         decision = self.decision
         score = score or (decision.score if isinstance(decision, Calibration) else "")
         noise = noise_source(self.noise, count, n, model.space.width, seed, planned.device)
-        wanted = score if score in FROM_DRAWS else None
+        wanted = score if score in PER_DRAW else None
         found = draw(self.head, planned, batches, count, n, noise, self.keep_draws, wanted)
         provenance = planned.provenance
         if type(planned.backend) is Adaptive:

@@ -9,15 +9,17 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fastflow.backends.reference import Field, Reference, evaluations
-from fastflow.common.checks import MAX_KEPT_VALUES, MAX_STEPS, check_limit, positive_integer
+from fastflow.common.checks import MAX_KEPT_VALUES, check_limit
 from fastflow.engines.runner import encode_images
 from fastflow.head.network import WIDTHS
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
 from fastflow.head.rows import as_rows, check_values
 from fastflow.head.solvers import DEFAULT_STEPS, schedule
+from fastflow.inference.job import require_model
 from fastflow.inputs.images import Images
 from fastflow.model.model import Model
+from fastflow.sampler.options import Options
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,22 @@ class Trajectories:
     states: Tensor  # [images, n, steps + 1, state]
 
 
-def trajectories(model: Model, images: Images, n: int = 20, **options: Any) -> Trajectories:
-    """The paths of `n` draws for each image. The options are `trajectories_features`'s."""
+def trajectories(
+    model: Model,
+    images: Images,
+    n: int = 20,
+    *,
+    solver: str = "heun",
+    steps: int = DEFAULT_STEPS["heun"],
+    seed: int = 0,
+) -> Trajectories:
+    """The paths of `n` draws for each image."""
+    _options(model, n, solver, steps, seed)  # before the images are read
     batches = list(encode_images(model, images))
     if not batches:
         raise ValueError("there are no images")
     features, logits = map(torch.cat, zip(*batches, strict=True))
-    return trajectories_features(model, features, logits, n, **options)
+    return trajectories_features(model, features, logits, n, solver=solver, steps=steps, seed=seed)
 
 
 def trajectories_features(
@@ -50,12 +61,10 @@ def trajectories_features(
     seed: int = 0,
 ) -> Trajectories:
     """The paths that end in `sample_features`'s draws under the same options."""
-    if solver not in ("euler", "heun"):
-        raise ValueError(f'a path needs solver="euler" or "heun", not {solver!r}')
+    n, steps, seed = _options(model, n, solver, steps, seed)
     head, device, classes = model.head, model.device, max(model.space.sizes)
     features, logits = (t.detach().to(device).float() for t in as_rows(head, features, logits))
     check_values(head, features, logits)
-    n, steps = positive_integer("n", n), positive_integer("steps", steps, MAX_STEPS)
     # Paths are not cut into parts, so the head's widest layer is in memory for every draw.
     size = len(features) * n * (steps * model.space.width + max(WIDTHS))
     check_limit("the size of these paths in numbers", size, MAX_KEPT_VALUES // 8)
@@ -71,6 +80,14 @@ def trajectories_features(
     return Trajectories(
         head.method.name, model.attributes, head.method.levels(steps, classes), path
     )
+
+
+def _options(model: Model, n: int, solver: str, steps: int, seed: int) -> tuple[int, int, int]:
+    if solver not in ("euler", "heun"):
+        raise ValueError(f'a path needs solver="euler" or "heun", not {solver!r}')
+    options = Options.resolve(require_model(model).method, None, n, solver, steps, seed)
+    assert options.steps is not None
+    return options.n, options.steps, options.seed
 
 
 def plot_trajectories(

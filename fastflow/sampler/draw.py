@@ -1,6 +1,7 @@
 """Cuts a job into calls of a backend that are bounded in memory and time, and joins the answers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,13 @@ from fastflow.common.tensors import slices
 from fastflow.head.network import Head
 from fastflow.head.noise import Source
 from fastflow.head.rows import check_values
+from fastflow.head.space import Space
 from fastflow.sampler.plans import Plan
-from fastflow.sampler.scores import count_votes, score
+from fastflow.sampler.scores import count_votes, per_draw, score, shares, summarise
 
 CALL_IMAGES = 4096
 CALL_VALUES = 2**21  # of draws: 8 MB, of which a call makes a few copies
+HELD_VALUES = 2**23  # of one image's draws, for its score: 32 MB
 CPU_CALL_EVALUATIONS = 2**16  # a fraction of a second, so that Ctrl-C is heard
 LEAST_DRAWS = 256  # at once, however long the solver, or threads would stand idle
 
@@ -52,21 +55,22 @@ def draw(
     keep_draws: bool,
     wanted: str | None,
 ) -> Drawn:
-    """The probs, with the draws or else with their votes and the score that is `wanted`."""
+    """The probs, with the draws or else with their votes and the `wanted` "interval" or "ttest"."""
     space = head.space
     limit, at_once = call_size(planned, space.width, n)
     spans = [slice(0, n)] if n <= at_once else list(slices(n, at_once))
-    # A score needs all of an image's draws together.
-    keep_draws = keep_draws or bool(wanted and len(spans) > 1)
     if keep_draws and count * n * space.width > MAX_KEPT_VALUES:
         raise ValueError(
             f"{count:,} images × {n:,} draws × {space.width:,} classes is more than the limit of "
             f"{MAX_KEPT_VALUES:,} numbers in one result: pass keep_draws=False, or fewer at a time"
         )
+    summarises = not keep_draws and planned.provenance.spread
+    scored = wanted if summarises else None
+    holds = scored and (len(spans) == 1 or n * space.width <= HELD_VALUES)
     found: dict[str, Tensor] = {}
 
     def add(name: str, part: Tensor, rows: slice, span: slice) -> None:
-        """Draws go to their place, and a summary adds its share of the mean over draws."""
+        """Draws go to their place, and a summary is added to what the other spans gave."""
         if rows.stop - rows.start == count and len(spans) == 1:
             found[name] = part
             return
@@ -76,7 +80,7 @@ def draw(
         if name == "draws":
             found[name][rows, span] = part
         else:
-            found[name][rows] += part * ((span.stop - span.start) / n)
+            found[name][rows] += part * ((span.stop - span.start) / n) if name == "mean" else part
 
     done = 0
     for batch in batches:
@@ -85,6 +89,7 @@ def draw(
             rows = slice(done + part.start, done + part.stop)
             features, logits = batch[:2] if size <= limit else (t[part] for t in batch[:2])
             features, logits = _place(features, planned), _place(logits, planned)
+            held = []
             for span in spans:
                 drawn, mean, failed = batch.output or planned.backend.run(
                     features, logits, _place(noise(rows, span), planned)
@@ -97,15 +102,48 @@ def draw(
                 add("mean", mean, rows, span)
                 if keep_draws:
                     add("draws", drawn, rows, span)
-                elif planned.provenance.spread:
+                elif summarises:
                     add("votes", count_votes(space, drawn), rows, span)
-                    if wanted:
-                        add("score", score(wanted, space, _probs(head, mean), drawn), rows, span)
+                    if holds:
+                        held.append(drawn)
+            if scored:
+                probs = _probs(head, found["mean"][rows])
+                if holds:
+                    own = score(scored, space, probs, torch.cat(held, dim=1))
+                else:
+                    again = partial(_draw_again, planned, features, logits, noise, rows)
+                    own = _score_in_passes(scored, space, probs, again, spans)
+                add("score", own, rows, spans[0])
         done += size
     if not count:
         none = torch.empty(0, n, space.width, dtype=planned.dtype, device=planned.device)
         found = {"mean": none[:, 0], "draws": none}
+    elif summarises:
+        found["votes"] = shares(space, found["votes"])
     return Drawn(_probs(head, found.pop("mean")), **found)
+
+
+def _draw_again(
+    planned: Plan, features: Tensor, logits: Tensor, noise: Source, rows: slice, span: slice
+) -> Tensor:
+    return planned.backend.run(features, logits, _place(noise(rows, span), planned))[0]
+
+
+def _score_in_passes(
+    name: str, space: Space, probs: Tensor, drawn: Callable[[slice], Tensor], spans: list[slice]
+) -> Tensor:
+    """Of one image whose draws are too many to hold, so that they are made again.
+
+    Its likeliest classes are known by now, so an attribute needs just one number of each draw.
+    """
+    n, parts, found = spans[-1].stop, probs.split(space.sizes, dim=1), []
+    for group in slices(len(parts), max(1, HELD_VALUES // n)):
+        values = probs.new_empty(len(parts[group]), 1, n)
+        for span in spans:
+            own = drawn(span).split(space.sizes, dim=2)[group]
+            values[..., span] = torch.stack(list(map(partial(per_draw, name), parts[group], own)))
+        found += [summarise(name, row) for row in values]
+    return torch.stack(found, dim=1)
 
 
 def _probs(head: Head, mean: Tensor) -> Tensor:

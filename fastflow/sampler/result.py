@@ -124,7 +124,7 @@ class Result:
         """[images, classes]: the share of draws nearest each class."""
         self._need_spread("votes")
         if self._votes is None:
-            self._votes = scores.count_votes(self._space, self.draws)
+            self._votes = scores.shares(self._space, scores.count_votes(self._space, self.draws))
         return self._votes
 
     def interval(self, level: float = 0.95) -> Tensor:
@@ -143,6 +143,8 @@ class Result:
         scores.check_score(name)
         if name in scores.FROM_DRAWS:
             self._need_spread(f"the score {name!r}")
+        if name == "votes":
+            return scores.vote_score(self._space, self.probs, self.votes).squeeze(1)
         if name not in self._scores:
             draws = self.draws if name in scores.FROM_DRAWS else None
             self._scores[name] = scores.score(name, self._space, self.probs, draws)
