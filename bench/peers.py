@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from bench.folded import FoldedHead
-from fastflow.engines.onnxruntime import sessions
+from fastflow.common.onnx import onnxruntime
 
 # On a CPU every peer is fastest when it takes about this many draws at a time, since its
 # activations then stay in cache.
@@ -95,7 +95,7 @@ def onnx_runtime(module, *inputs, change=None, free=False):
 
     Its shapes are fixed, unless the batch is `free`. `change` rewrites the graph first.
     """
-    runtime = sessions.onnxruntime()
+    runtime = onnxruntime()
     names = ["images"] if len(inputs) == 1 else ["features", "logits"]
     # An example of one image would fix the batch at one.
     examples = tuple(torch.cat([x, x]) for x in inputs) if free else inputs

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fastflow.classifier.features import pool, stand_in
+from fastflow.classifier.probing import Follower
+from fastflow.classifier.readout import as_matrix
 from fastflow.common.checks import MAX_FEATURE_WIDTH, check_limit
-from fastflow.inputs.preprocess import Preprocess
 
 
 def is_transformers(module: nn.Module) -> bool:
@@ -31,13 +32,13 @@ def is_encoder(module: nn.Module) -> bool:
 class Probed(nn.Module):
     """An encoder and a linear layer on its features. The layer is zero until it is trained."""
 
-    def __init__(self, encoder: nn.Module, outputs: int, preprocess: Preprocess) -> None:
+    def __init__(
+        self, encoder: nn.Module, outputs: int, image: Tensor, channels_last: bool | None
+    ) -> None:
         super().__init__()
-        self.encoder, self.training = encoder, encoder.training
-        like = next(encoder.parameters(), torch.empty(0))
-        blank = torch.zeros(1, preprocess.channels, *preprocess.size).to(like)
-        with torch.no_grad():
-            width = _features(stand_in(encoder, False), blank).shape[1]
+        self.encoder, self.training, self.channels_last = encoder, encoder.training, channels_last
+        like = next(encoder.parameters(), image)
+        width = pool(_unpooled(stand_in(encoder, False), image.to(like)), channels_last).numel()
         check_limit("the feature width", width, MAX_FEATURE_WIDTH)
         with torch.inference_mode(False):
             self.probe = nn.utils.skip_init(nn.Linear, width, outputs, device=like.device)
@@ -45,7 +46,16 @@ class Probed(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.probe(_features(self.encoder, images).to(self.probe.weight.dtype))
+        features = pool(_unpooled(self.encoder, images), self.channels_last)
+        return self.probe(as_matrix(features, images.shape[0]).to(self.probe.weight.dtype))
+
+
+def find_layout(encoder: nn.Module, images: Tensor) -> bool:
+    """Whether the channels come last in what the encoder gives for the probe images."""
+    images = images.to(next(encoder.parameters(), images).dtype)
+    with Follower(images) as follower:
+        output = _unpooled(stand_in(encoder, False), images)
+    return follower.channels_last(output, "the encoder's output")
 
 
 def without_probe(classifier: nn.Module) -> nn.Module:
@@ -60,10 +70,10 @@ def first_tensor(output: Any) -> Tensor:
     return found
 
 
-def _features(encoder: nn.Module, images: Tensor) -> Tensor:
+def _unpooled(encoder: nn.Module, images: Tensor) -> Tensor:
     output = encoder(images)
     if hasattr(getattr(encoder, "pooler", None), "dense"):
         # Most ViT checkpoints lack this layer, so it is random. The class token is what it reads.
         return first_tensor(output)[:, 0]
     pooled = getattr(output, "pooler_output", None)
-    return pool(first_tensor(output) if pooled is None else pooled, channels_last=False)
+    return first_tensor(output) if pooled is None else pooled

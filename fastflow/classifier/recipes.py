@@ -27,7 +27,10 @@ Recipe = dict[str, Any]
 # A recipe comes from a file, and other options could make a library open more files.
 OPTIONS = {
     "timm": {"num_classes", "in_chans", "img_size", "global_pool"},
-    "torchvision": {"num_classes", "aux_logits", "transform_input", "init_weights", "image_size"},
+    "torchvision": {
+        *("num_classes", "aux_logits", "aux_classes"),
+        *("transform_input", "init_weights", "image_size"),
+    },
 }
 WORD = re.compile(r"[\w+-]*")  # so neither a path nor a repository
 # What builders raise for an option that they lack, and models for an input that they cannot take.
@@ -89,10 +92,13 @@ def _torchvision_model(name: str, options: dict[str, Any]) -> nn.Module:
     """As in timm, no classes means no last layer."""
     from torchvision.models import get_model
 
-    if options.get("num_classes") != 0:
+    options = dict(options)
+    classes, auxiliary = options.get("num_classes"), options.pop("aux_classes", None)
+    if classes != 0 and auxiliary is None:
         return get_model(name, **options)
-    model = get_model(name, **options | {"num_classes": 1})
-    model.set_submodule([*dict(model.named_modules())][-1], nn.Identity())
+    model = get_model(name, **options | {"num_classes": auxiliary or 1})
+    last, layer = [*model.named_modules()][-1]
+    model.set_submodule(last, nn.Linear(layer.in_features, classes) if classes else nn.Identity())
     return model
 
 
@@ -188,6 +194,14 @@ def _candidates(classifier: nn.Module) -> Iterator[Recipe]:
         options |= {name: getattr(classifier, name) for name in kept}
         if "aux_logits" in options:
             options["init_weights"] = False
+        # Most users replace the last layer alone, and leave the auxiliary ones as they were.
+        others = [
+            m.out_features
+            for name, m in classifier.named_modules()
+            if name.lower().startswith("aux") and isinstance(m, nn.Linear)
+        ]
+        if others and others[-1] != options["num_classes"]:
+            options["aux_classes"] = others[-1]
         for name in list_models(sys.modules["torchvision.models"]):
             if hasattr(sys.modules[module], name):
                 yield {"library": "torchvision", "name": name, "options": options}

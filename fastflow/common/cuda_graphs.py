@@ -1,11 +1,12 @@
 """Records work on a GPU as CUDA graphs."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from fastflow.common.locks import Lock
 
 T = TypeVar("T")
 Work = Callable[..., Sequence[Tensor]]
@@ -15,7 +16,7 @@ Work = Callable[..., Sequence[Tensor]]
 SIZE_BITS = 4
 MAX_GRAPHS = 128
 
-_capturing = threading.Lock()  # torch allows one capture at a time
+_capturing = Lock()  # torch allows one capture at a time
 
 
 class Recorder:
@@ -62,7 +63,7 @@ class BatchGraphs:
     """Replays functions of a batch of any size, whose rows do not affect each other."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.recorder, self.lock = device, Recorder(device), threading.Lock()
+        self.device, self.recorder, self.lock = device, Recorder(device), Lock()
         self.buffers: dict[Hashable, Tensor] = {}
         self.graphs: dict[Hashable, _Graph] = {}
 

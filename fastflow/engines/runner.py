@@ -15,7 +15,7 @@ from fastflow.backends.triton import Triton
 from fastflow.common import qualification
 from fastflow.common.weight_cache import WeightCache
 from fastflow.engines import costs, onnxruntime, tracing
-from fastflow.engines.base import Engine, Shape, Unfit, first_line
+from fastflow.engines.base import Engine, Shape, Unfit, first_line, probes
 from fastflow.engines.cudnn import CudnnEngine, qualify
 from fastflow.engines.torch import TorchEngine, holds_in_half
 from fastflow.head.rows import Encoded
@@ -85,6 +85,8 @@ class Runner:
 
         if precision == "int8" and not on_cpu:
             raise ValueError(f'precision="int8" runs on the CPU, and the model is on {self.device}')
+        if not model.trainable and precision != "int8":
+            return
         if precision is None or not (precision == "int8" or self.dtype is torch.float32):
             return
         if self.on_gpu:
@@ -108,8 +110,9 @@ class Runner:
     def pick(self, pixels: Tensor) -> Engine:
         """The engine for the job's next batch."""
         if self.variant is None:
-            self.engine, self.precision = TorchEngine.name, str(self.dtype).removeprefix("torch.")
-            return TorchEngine(self.model)
+            plain = TorchEngine(self.model)
+            self.engine, self.precision = plain.name, str(self.dtype).removeprefix("torch.")
+            return plain
         shape = tuple(pixels.shape[1:])
         slot = self.slot = self._slot(shape, self.variant)
         if not (slot.engine or slot.refusal):
@@ -154,16 +157,22 @@ class Runner:
 
     def prepare(self, shape: Shape) -> Engine:
         """Get the engine ready now, whatever it costs."""
+        if not self.model.trainable:
+            self(probes(self.model, shape, 1))
+            return TorchEngine(self.model)
         if self.variant is None:
             raise Unfit(
                 "only a float32 classifier on a CPU or a CUDA GPU has a faster engine, and not "
                 'under backend="torch" or precision="float64"'
             )
         slot = self._slot(shape, self.variant)
-        if not (slot.engine or slot.refusal) and self._qualified(slot, True):
+        hooked = tracing.has_hooks(self.model.require_classifier())
+        if not (slot.engine or hooked) and self._qualified(slot, True):
             self._prepare(slot, shape, self.variant, wait=True)
         if slot.engine is None:
-            raise Unfit(f"the classifier runs in eager torch: {slot.refusal or 'the card is busy'}")
+            verdict = None if slot.refusal else qualification.verdict(qualify.ENGINE, self.device)
+            why = verdict.reason if verdict else slot.refusal
+            raise Unfit(f"the classifier runs in eager torch: {why}")
         return slot.engine
 
     def _slot(self, shape: Shape, variant: Variant) -> Slot:
@@ -185,8 +194,7 @@ class Runner:
                 slot.precision = "half" if holds_in_half(model, shape) else "float32"
             return slot
 
-        taps = model.last_layer, model.feature_layer
-        key = shape, model.preprocess, taps, int8 and model.quantised, variant
+        key = shape, model.preprocess, model.readout, int8 and model.quantised, variant
         return self.weights.get(key, make)
 
     def _pays(self, slot: Slot, shape: Shape, left: int) -> bool:
@@ -197,11 +205,13 @@ class Runner:
         return slot.work.pays(slot.done + costs.Load(left, left // self.model.batch_size(shape)))
 
     def _qualified(self, slot: Slot, wait: bool) -> bool:
-        """Whether this card may run the engine. Asking starts its check, if that has not run."""
+        """Whether this card may run the engine. Asking starts the checks that have not run."""
         if not self.on_gpu:
             return True
         verdict = qualification.verdict(qualify.ENGINE, self.device, wait)
-        if verdict and not verdict.passed:
+        if not Triton.missing(self.device):
+            qualification.passed(qualify.STEM, self.device)
+        if verdict and not verdict.passed and verdict.expires is None:
             slot.refusal = f"cudnn failed its check on this card: {verdict.reason}"
         return bool(verdict and verdict.passed)
 
@@ -213,7 +223,11 @@ class Runner:
             if slot.engine is None and self.on_gpu:
                 slot.engine = self._cudnn(shape, slot.precision == "half", wait)
             elif slot.engine is None:
-                _, slot.engine = onnxruntime.trace(self.model, shape, variant.threads, variant.few)
+                # The general exporter takes seconds and disturbs other threads, so no job calls it.
+                _, slot.engine = onnxruntime.trace(
+                    self.model, shape, variant.threads, variant.few, general=wait
+                )
+            slot.refusal = None
         except Exception as error:  # tracers and runtimes have errors of every type
             slot.refusal = first_line(error)
         finally:

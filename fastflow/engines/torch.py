@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,13 @@ from fastflow.model.model import Model
 
 @dataclass(frozen=True)
 class TorchEngine:
-    name: ClassVar[str] = "torch"
     model: Model
     half: bool = False
+
+    @property
+    def name(self) -> str:
+        """A classifier that is a graph brings its own runtime."""
+        return "torch" if self.model.trainable else "onnxruntime"
 
     def __call__(self, pixels: Tensor) -> Encoded:
         model = self.model

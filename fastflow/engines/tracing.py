@@ -5,7 +5,6 @@ one follows a tensor subclass through two ordinary passes, and so touches nothin
 """
 
 import operator
-import threading
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import BaseTorchFunctionMode
 
 from fastflow.classifier.features import stand_in
+from fastflow.common.locks import Lock
 from fastflow.engines.base import Unfit
 from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 HOOKED = "it has forward hooks, which a trace would not call"
 ONE_BATCH_SIZE = "its trace holds for one batch size alone"
 # Held while an engine is prepared, so that two threads do not prepare the same one.
-LOCK = threading.RLock()
+LOCK = Lock(delays_fork=True)
 BATCHES = (2, 3)  # the sizes of the two passes; torch takes short cuts for a size of 1
 # How a write to a view reaches the tensor that it is a view of.
 SCATTERS = {

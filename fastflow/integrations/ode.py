@@ -1,6 +1,5 @@
 """`solve`: the samplers' solvers, for any ODE."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import MethodType
@@ -15,6 +14,7 @@ from fastflow.backends.adaptive import TOLERANCE
 from fastflow.common.checks import positive_integer
 from fastflow.common.cuda_graphs import Recorder
 from fastflow.common.extras import require
+from fastflow.common.locks import Lock
 from fastflow.head.solvers import check_solver, tabulate
 
 State = TypeVar("State", Tensor, tuple[Tensor, ...])
@@ -192,7 +192,7 @@ class _Graph:
 
 
 _graphs: dict[Hashable, _Graph] = {}  # the least recently used first
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def _replay(

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from fastflow import __version__
 from fastflow.backends.reference import Field, Reference
 from fastflow.common.checks import MAX_EXPORTED_EVALUATIONS, check_limit
-from fastflow.common.files import atomic, refuse_existing
+from fastflow.common.files import atomic, check_output, check_suffix
+from fastflow.common.onnx import open_session
 from fastflow.common.tensors import slices
 from fastflow.engines import tracing
-from fastflow.engines.base import Unfit, first_line, probes
-from fastflow.engines.onnxruntime import sessions
+from fastflow.engines.base import first_line, probes
 from fastflow.engines.onnxruntime.graph import export as export_graph
 from fastflow.engines.torch import TorchEngine
 from fastflow.head.noise import shared_noise
@@ -97,8 +97,12 @@ def export(
         images: Your own, to check the file on. Without preprocessing, they also give its shape.
     """
     path, head_only = Path(path), head_only or model.classifier is None
-    if not overwrite:
-        refuse_existing(path, str(path))
+    items = None if images is None else as_items(images)
+    named = (
+        [i for i in items if isinstance(i, str | os.PathLike)] if isinstance(items, list) else []
+    )
+    check_output(path, overwrite, [*model.files, *named])
+    check_suffix(path, [".onnx"])
     options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
     if options.solver == "dopri5":
         raise ValueError("dopri5 picks its own steps, so it cannot be exported: use heun")
@@ -107,7 +111,7 @@ def export(
     plain = model
     if any(not w.is_cpu or w.dtype is not torch.float32 for w in model.parameters()):
         plain = copy.deepcopy(model).to("cpu", torch.float32)
-    inputs = _examples(plain, images, head_only)
+    inputs = _examples(plain, items, head_only)
     features, logits = inputs.values() if head_only else _encode(plain, inputs["images"])
     exact = Job(plain, *options, backend="torch", precision="float32", keep_draws=True)
     expected = exact(features, logits)
@@ -120,12 +124,11 @@ def export(
     whole, pair = _Whole(plain, planned, noise, expected), {k: t[:2] for k, t in inputs.items()}
     try:
         graph = export_graph(whole, pair, list(outputs))
-    except Unfit as error:
+    except ValueError as error:
         raise _unexportable(error) from error
     graph = _describe(graph, model, options, expected, head_only)
     report = _compare(graph, inputs, outputs, expected)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as draft:
+    with atomic(path, overwrite) as draft:
         draft.write_bytes(graph)
     return report
 
@@ -138,7 +141,7 @@ def _unexportable(error: Exception) -> ValueError:
 def _encode(model: Model, pixels: Tensor) -> list[Tensor]:
     try:
         parts = [tracing.reference(model, part) for part in pixels.split(model.batch_size())]
-    except Unfit as error:
+    except ValueError as error:
         raise _unexportable(error) from error
     return list(map(torch.cat, zip(*parts, strict=True)))
 
@@ -183,7 +186,7 @@ def _describe(graph: bytes, model: Model, options: Options, like: Result, head_o
 def _compare(
     graph: bytes, inputs: dict[str, Tensor], outputs: dict[str, Tensor], expected: Result
 ) -> Exported:
-    session, count = sessions.open_session(graph, torch.get_num_threads()), len(expected)
+    session, count = open_session(graph, torch.get_num_threads()), len(expected)
     parts = [slice(0, 1), *(slice(p.start + 1, p.stop + 1) for p in slices(count - 1, 5))]
     try:
         found = [session.run(None, {k: t[p].numpy() for k, t in inputs.items()}) for p in parts]

@@ -39,9 +39,6 @@ This card does not say what the model was trained on, how well it does, or under
 Measure it on your own images and groups with `fastflow.evaluate`. A rejection threshold holds only
 for images like those that it was set on.
 
-The weights hold a 64-bit digest of each training and validation image. Someone who has an exact
-copy of one can tell that it was used.
-
 """
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fastflow.common.onnx import check_standard
+
 
 class Identity(NamedTuple):
     """What tells one classifier from another."""
@@ -34,19 +36,5 @@ class Quantised:
             raise ValueError("the classifier has changed since it was quantized: quantize it again")
         if shape != self.shape:
             raise ValueError(f"int8 is calibrated for images of shape {list(self.shape)} alone")
-        # It may come from a stranger's file, so it gets no loops, plug-ins or other files.
-        proto = onnx.load_from_string(self.graph)
-        fields = [field for node in proto.graph.node for field in node.attribute]
-        tensors = [*proto.graph.initializer, *(field.t for field in fields)]
-        if (
-            proto.functions
-            or proto.graph.sparse_initializer
-            or any(node.domain not in ("", "ai.onnx") for node in proto.graph.node)
-            or any(
-                f.HasField("g") or f.graphs or f.tensors or f.HasField("sparse_tensor")
-                for f in fields
-            )
-            or any(tensor.external_data for tensor in tensors)
-        ):
-            raise ValueError("the int8 graph holds more than standard operators and their weights")
+        check_standard(onnx.load_from_string(self.graph), "the int8 graph")
         return self.graph

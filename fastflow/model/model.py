@@ -2,37 +2,28 @@
 
 import dataclasses
 import math
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastflow.backends.cpu import survive_forks
-from fastflow.classifier import recipes
+from fastflow.classifier import attach, exported, recipes
 from fastflow.classifier.class_names import own_classes
-from fastflow.classifier.encoders import Probed, is_encoder
-from fastflow.classifier.features import (
-    batch_size_for,
-    check_layer,
-    final_layer,
-    run_tapped,
-    unwrap,
-)
+from fastflow.classifier.encoders import is_encoder, without_probe
+from fastflow.classifier.features import batch_size_for
 from fastflow.classifier.preprocessing import from_fields, resolve_preprocess
-from fastflow.classifier.shapes import usual_shapes
+from fastflow.classifier.readout import Readout
 from fastflow.common.checks import (
     MAX_FEATURE_WIDTH,
     MAX_INPUT_SIDE,
-    MAX_RESIZE_SIDE,
     MAX_STATE,
     check_limit,
     positive_integer,
 )
+from fastflow.common.files import Location
 from fastflow.common.labels import Classes, name_attributes
 from fastflow.common.thresholds import Calibration
 from fastflow.common.weight_cache import WeightCache, weight_cache
@@ -43,7 +34,15 @@ from fastflow.head.rows import Encoded, as_rows
 from fastflow.head.space import Space
 from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.inputs.preprocess import Preprocess
-from fastflow.model.format import MISFIT, describe_classifier, read, restore_classifier, write
+from fastflow.model import seen
+from fastflow.model.format import (
+    MISFIT,
+    Source,
+    describe_classifier,
+    read,
+    restore_classifier,
+    write,
+)
 from fastflow.model.int8 import Identity, Quantised
 from fastflow.sampler.log_probs import is_transformed, log_probs
 from fastflow.sampler.options import Options
@@ -57,7 +56,8 @@ class Model(nn.Module):
 
     Args:
         classifier: A timm, torchvision, transformers or plain module that returns logits, or an
-            encoder that returns features. It is not changed.
+            encoder that returns features. It is not changed. Or an ONNX graph, a `torch.export`
+            program, or the .onnx or .pt2 file of one.
         classes: The class names, in the order of the logits, or a dict of them by attribute. One
             logit for two classes is read as a sigmoid, for the second class. By default they are
             the names that the classifier knows.
@@ -68,16 +68,17 @@ class Model(nn.Module):
             transformers image processor. By default it is a timm or transformers model's own.
             With none, images must be preprocessed floats.
         feature_layer: The name of the layer whose output is the features. By default they are
-            the input of the layer that makes the logits.
+            the input of the layer that makes the logits. For a graph, it names a tensor.
         probe: Whether the classifier is an encoder, whose logits `fit` supplies with a linear
             probe. By default, whether it is a library's model with no classification layer.
-        feature_width: The number of features. It is measured on a blank image, so it is needed
-            only for a `feature_layer` with no `preprocess`, if no image of a usual size fits.
+        input_shape: Of one input, such as (3, 96, 64). The logits and features are found by running
+            probe images, so it is needed if there is no `preprocess` and no usual size fits.
+        readout: Where they are, if that is known already, as it is for a saved model.
     """
 
     def __init__(
         self,
-        classifier: nn.Module | None,
+        classifier: Any,
         classes: Classes | None = None,
         *,
         method: str = "ccfm",
@@ -86,7 +87,8 @@ class Model(nn.Module):
         preprocess: object = None,
         feature_layer: str | None = None,
         probe: bool | None = None,
-        feature_width: int | None = None,
+        input_shape: Sequence[int] | None = None,
+        readout: Readout | None = None,
     ) -> None:
         super().__init__()
         survive_forks()
@@ -94,12 +96,11 @@ class Model(nn.Module):
             raise ValueError(f"unknown method {method!r}: choose from {', '.join(METHODS)}")
         if conditioning not in CONDITIONINGS:
             raise ValueError(f"conditioning must be one of {', '.join(CONDITIONINGS)}")
-        if isinstance(classifier, torch.jit.ScriptModule) or not isinstance(
-            classifier, nn.Module | None
-        ):
-            raise TypeError(f"the classifier must be an eager nn.Module, not {type(classifier)}")
-        if classifier is not None:
-            classifier = unwrap(classifier)
+        graph = exported.read_graph(classifier) if exported.is_exported(classifier) else None
+        if graph is not None:
+            classifier = None  # until the graph is wrapped, which takes the classes
+        elif classifier is not None:
+            classifier = attach.as_module(classifier)
             probe = is_encoder(classifier) if probe is None else probe
         if classes is None:
             if classifier is None or probe:
@@ -114,56 +115,33 @@ class Model(nn.Module):
         self.calibration: Calibration | None = None
         self.quantised: Quantised | None = None
         # Digests of what `fit` was given, so that a guarantee is never set on the same images.
-        self.seen = {
-            name: torch.empty(0, dtype=torch.int64, device="cpu") for name in ("train", "val")
-        }
+        self.seen = seen.none()
+        self.source: Source | None = None  # the saved model that this one was last the same as
+        self.preprocess: Preprocess | None = None
+        if graph is not None or classifier is not None:
+            self.preprocess = resolve_preprocess(
+                preprocess, nn.Identity() if classifier is None else classifier
+            )
+            shape = attach.input_shape(self.preprocess, input_shape)
+            if graph is not None:
+                shape = shape or exported.input_shape(graph)
+                with attach.running_on(shape):
+                    classifier = exported.wrap(
+                        graph, shape, self.attributes, feature_layer, bool(probe)
+                    )
+            classifier, readout = attach.attach(
+                classifier, self.attributes, shape, feature_layer, bool(probe), readout
+            )
+        if readout is None:
+            raise ValueError("for a head with no classifier, use Model.from_features")
         # It takes the classifier's place, and so its mode.
         self.training = classifier is not None and classifier.training
-        self.classifier = classifier
-        self.preprocess: Preprocess | None = None
-        if classifier is not None:
-            self.preprocess = resolve_preprocess(preprocess, classifier)
-            feature_width = self._attach(classifier, bool(probe), feature_width)
-        width = positive_integer("the feature width", feature_width, MAX_FEATURE_WIDTH)
+        self.classifier: nn.Module | None = classifier
+        self.readout = readout
+        width = positive_integer("the feature width", readout.width, MAX_FEATURE_WIDTH)
         # A model that is made inside inference_mode must still have weights that can be trained.
         with torch.inference_mode(False):
             self.head = Head(width, self.space, self.method, conditioning).to(self.device).eval()
-
-    def _attach(self, classifier: nn.Module, probe: bool, width: int | None) -> int:
-        """Find where the features are read, and return their width."""
-        preprocess = self.preprocess
-        if preprocess:
-            check_limit("the input's side", max(preprocess.size), MAX_INPUT_SIDE)
-            check_limit("the side to resize to", np.max(preprocess.resize or 0), MAX_RESIZE_SIDE)
-        if probe:
-            if preprocess is None or self.feature_layer is not None:
-                raise ValueError(
-                    "an encoder's features are its output, which is measured on a blank image: "
-                    "pass preprocess=, and no feature_layer="
-                )
-            with _on_blank_image(preprocess):
-                self.classifier = classifier = Probed(classifier, self.space.width, preprocess)
-        if self.feature_layer is None:
-            self._layer, width = final_layer(classifier, self.space)
-        else:
-            check_layer(classifier, self.feature_layer)
-            self._layer = self.feature_layer
-        if preprocess:
-            with _on_blank_image(preprocess):
-                return self._width_for((preprocess.channels, *preprocess.size))
-        if width is not None:
-            return width
-        for shape in usual_shapes(classifier):
-            with suppress(RuntimeError, AssertionError):
-                return self._width_for(shape)
-        raise ValueError(
-            f"the width of the layer {self.feature_layer!r} cannot be measured, as the classifier "
-            "takes no image of a usual size: pass preprocess= or feature_width="
-        )
-
-    @torch.no_grad()
-    def _width_for(self, shape: Sequence[int]) -> int:
-        return self.encode(torch.zeros(1, *shape, device=self.device)).features.shape[1]
 
     @classmethod
     def from_features(
@@ -177,7 +155,7 @@ class Model(nn.Module):
     ) -> "Model":
         """The head alone, for features and logits that come from anywhere."""
         options: dict[str, Any] = {"anchored": anchored, "conditioning": conditioning}
-        return cls(None, classes, method=method, feature_width=width, **options)
+        return cls(None, classes, method=method, readout=Readout(width), **options)
 
     @property
     def classes(self) -> list[str] | dict[str, list[str]]:
@@ -186,8 +164,20 @@ class Model(nn.Module):
 
     @property
     def last_layer(self) -> str | None:
-        """The name of the layer that makes the logits, unless the features come from another."""
-        return self._layer if self.feature_layer is None else None
+        """The name of the one layer that makes the logits, if its input is the features."""
+        layers = [one.layer for one in self.readout.features if one.at_input]
+        return layers[0] if len(layers) == len(self.readout.logits) == 1 else None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that it was loaded from or saved to, which no command may write over."""
+        return [self.source.path, self.source.weights] if self.source else []
+
+    @property
+    def trainable(self) -> bool:
+        """Whether there is a classifier, and it is a module and not a graph."""
+        own = self.classifier
+        return own is not None and not isinstance(without_probe(own), exported.OnnxClassifier)
 
     @property
     def device(self) -> torch.device:
@@ -212,9 +202,15 @@ class Model(nn.Module):
             return images if unread or not images.numel() else read_batch(images, self.preprocess)
         return self.prepare(read_batch(as_items(images), self.preprocess))
 
-    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the model and its card. If that fails, a model already there stays whole."""
-        tensors = self.state_dict() | {f"seen.{name}": rows for name, rows in self.seen.items()}
+    def save(
+        self, folder: Location, *, overwrite: bool = False, unless_changed: bool = False
+    ) -> None:
+        """Write the model and its card. If that fails, a model already there stays whole.
+
+        With `unless_changed`, the model that this one was loaded from is replaced only if nobody
+        has replaced it since.
+        """
+        tensors = self.state_dict()
         int8, classifier = self.quantised, self.classifier
         if int8 and int8.stands_for(self._identity(int8.shape)):
             tensors["int8.graph"] = torch.frombuffer(bytearray(int8.graph), dtype=torch.uint8)
@@ -223,13 +219,18 @@ class Model(nn.Module):
         fields = describe(self) | {
             "feature_width": self.head.feature_width,
             "classifier": recipe,
+            "readout": {
+                "features": self.readout.features,
+                "logits": self.readout.logits,
+                "encoder_channels_last": self.readout.encoder_channels_last,
+            },
             "calibration": self.calibration and dataclasses.asdict(self.calibration),
         }
-        write(Path(folder), fields, tensors, overwrite)
+        expected = self.source if unless_changed else None
+        self.source = write(Path(folder), fields, tensors, self.seen, overwrite, expected)
 
     def remember(self, train: Tensor, val: Tensor) -> None:
-        for name, digests in (("train", train), ("val", val)):
-            self.seen[name] = torch.cat([self.seen[name], digests]).unique()
+        self.seen = seen.merge(self.seen, {"train": train, "val": val})
 
     def require_classifier(self) -> nn.Module:
         if self.classifier is None:
@@ -259,10 +260,7 @@ class Model(nn.Module):
 
     def encode(self, batch: Tensor, *, training: bool | None = False) -> Encoded:
         """The features and logits of a preprocessed batch. None leaves the mode as it is."""
-        at_input = self.feature_layer is None
-        features, logits = run_tapped(
-            self.require_classifier(), batch, self._layer, at_input=at_input, training=training
-        )
+        features, logits = self.readout.read(self.require_classifier(), batch, training)
         return Encoded(features, self.space.widen(logits))
 
     def prepare(self, batch: Tensor) -> Tensor:
@@ -296,7 +294,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def load(
-    folder: str | os.PathLike[str],
+    folder: Location,
     classifier: nn.Module | None = None,
     *,
     device: str | torch.device = "cpu",
@@ -310,10 +308,12 @@ def load(
         device: Where to put the model.
         revision: A branch, tag or commit on the Hub.
     """
-    path, config, weights = read(folder, revision)
+    source, config, weights = read(folder, revision)
     try:
         model = _assemble(config, weights, classifier)
-        model.seen = {name: weights.pop(f"seen.{name}").clone() for name in model.seen}
+        model.source, model.seen = source, seen.recall(config["weights"])
+        if config["format_version"] == 1:
+            model.remember(weights.pop("seen.train"), weights.pop("seen.val"))
         graph, shape = weights.pop("int8.graph", None), weights.pop("int8.shape", None)
         for name, tensor in model.state_dict(keep_vars=True).items():
             tensor.data = tensor.data.to(weights.get(plain_name(name), tensor).dtype)
@@ -325,7 +325,7 @@ def load(
             model.keep_int8(graph.numpy().tobytes(), tuple(shape.tolist()))
     except recipes.FAILURES as error:
         cause = f"a field is missing: {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot load {path}: {cause}") from error
+        raise ValueError(f"cannot load {source.path}: {cause}") from error
     model.calibration = config["calibration"] and Calibration(**config["calibration"])
     return model.to(device).eval()
 
@@ -340,8 +340,16 @@ def _assemble(
     check_limit("the feature width", width, MAX_FEATURE_WIDTH)
     if weights["head.feature_norm.weight"].shape != (width,):
         raise ValueError(f"{MISFIT}: they are not for {width} features")
+    classifier = restore_classifier(recipe, weights, classifier)
+    if config["format_version"] > 1:
+        readout = Readout.from_json(width, **config["readout"])
+    elif classifier is None:
+        readout = Readout(width)
+    else:
+        space = Space(tuple(map(len, classes.values())))
+        readout = attach.version_1_readout(classifier, space, width, config["feature_layer"], probe)
     return Model(
-        restore_classifier(recipe, weights, classifier),
+        classifier,
         classes,
         method=config["method"],
         anchored=config["anchored"],
@@ -349,16 +357,5 @@ def _assemble(
         preprocess=config["preprocess"] and from_fields(**config["preprocess"]),
         feature_layer=config["feature_layer"],
         probe=probe,
-        feature_width=width,
+        readout=readout,
     )
-
-
-@contextmanager
-def _on_blank_image(preprocess: Preprocess) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(
-            f"the classifier fails on the {[preprocess.channels, *preprocess.size]} input that its "
-            f"preprocessing makes; pass the right preprocess=. It said: {error}"
-        ) from error

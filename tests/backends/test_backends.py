@@ -178,7 +178,9 @@ def test_any_shape_and_values(route):
     agrees()
 
 
-@pytest.mark.parametrize("tile", [triton.WIDE, triton.TALL, triton.SMALL], ids=str)
+@pytest.mark.parametrize(
+    "tile", [triton.WIDE, triton.TALL, triton.SMALL, triton.DEEP, triton.SHORT], ids=str
+)
 @pytest.mark.parametrize("one_image", [True, False])
 def test_every_triton_tile(monkeypatch, tile, one_image):
     monkeypatch.setattr(triton, "pick_tile", lambda *_: (tile, one_image))

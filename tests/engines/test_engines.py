@@ -73,7 +73,7 @@ def test_a_short_job_prepares_nothing_and_a_long_one_does(monkeypatch):
 def test_repeated_calls_add_up_and_the_engine_is_kept(monkeypatch):
     model, traces, trace = tiny_model(), [], onnxruntime.trace
     monkeypatch.setattr(costs.Work, "pays", lambda _, load: load.images > 50)
-    monkeypatch.setattr(onnxruntime, "trace", lambda *args: traces.append(1) or trace(*args))
+    monkeypatch.setattr(onnxruntime, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
     engines = [fastflow.sample(model, pixels(1)).engine for _ in range(60)]
     assert engines == ["torch"] * 50 + ["onnxruntime"] * 10
     assert len(traces) == 1

@@ -64,7 +64,11 @@ def verdicts(monkeypatch):
 
     def verdict(check, device, wait=False):
         passed = known.get(check, True)
-        return None if passed is None else SimpleNamespace(passed=passed, reason="it was slower")
+        return (
+            None
+            if passed is None
+            else SimpleNamespace(passed=passed, reason="it was slower", expires=None)
+        )
 
     gate = SimpleNamespace(verdict=verdict, passed=lambda check, *_, **__: known.get(check, True))
     monkeypatch.setattr(runner, "qualification", gate)

@@ -6,7 +6,7 @@ import torch
 
 import fastflow
 from fastflow.cli.main import main
-from fastflow.engines.onnxruntime import sessions
+from fastflow.common.onnx import open_session
 from fastflow.sampler.scores import SCORES
 from tests.engines.test_engines import Branching, OneBatchSize, pixels, wrap
 from tests.heads import random_inputs, random_model, randomise
@@ -14,7 +14,7 @@ from tests.models import TinyNet, tiny_model
 
 
 def run(path, **inputs):
-    session = sessions.open_session(path.read_bytes(), 1)
+    session = open_session(path.read_bytes(), 1)
     outputs = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     names = [output.name for output in session.get_outputs()]
     facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}

@@ -18,6 +18,8 @@ import safetensors.torch
 import torch
 
 import fastflow
+from fastflow.classifier.attach import version_1_readout
+from fastflow.head.space import Space
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.training.fit import train_classifier
 from fastflow.training.settings import Settings
@@ -161,3 +163,26 @@ def test_training_killed_or_out_of_disk_at_many_points_resumes_to_the_same_weigh
             train(path, frozen=False)[0].state_dict(), expected, atol=0, rtol=0
         )
         assert not list(path.parent.glob(".*"))
+
+
+def test_saving_a_version_1_model_again_keeps_its_answers(folder, tmp_path):
+    old = fastflow.load(folder / "timm")
+    old.save(tmp_path)
+    new = fastflow.load(tmp_path)
+    assert answers(new) == answers(old)
+    torch.testing.assert_close(new.seen, old.seen)
+    assert not [name for name in safetensors.torch.load_file(new.files[1]) if "seen" in name]
+
+
+def test_version_1_is_read_at_the_layer_that_its_head_was_trained_on():
+    class Net(TinyNet):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.Conv2d(3, 1, 1)
+
+        def forward(self, x):
+            return super().forward(x * self.attention(x)), None
+
+    net, images = Net().eval(), torch.randn(2, 3, 8, 8)
+    found = version_1_readout(net, Space((2,)), 3, None, False).read(net, images)
+    torch.testing.assert_close(tuple(found), (images.mean((2, 3)), net(images)[0]))

@@ -66,14 +66,6 @@ def test_the_classifier_is_left_as_it_was(photos):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_width_that_cannot_be_measured_is_asked_for(tmp_path):
-    net = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Flatten(), nn.Linear(3 * 5 * 7, 6), nn.Linear(6, 2))
-    with pytest.raises(ValueError, match="pass preprocess= or feature_width="):
-        fastflow.Model(net, ["a", "b"], feature_layer="2")
-    fastflow.Model(net, ["a", "b"], feature_layer="2", feature_width=6).save(tmp_path)
-    assert len(fastflow.sample(fastflow.load(tmp_path, net), torch.randn(2, 3, 5, 7))) == 2
-
-
 def test_a_layer_with_its_channels_last():
     swin = torchvision.models.SwinTransformer([4, 4], 16, [1, 1], [1, 1], [2, 2], num_classes=2)
     model = fastflow.Model(swin, ["a", "b"], preprocess=PREPROCESS, feature_layer="norm")
@@ -112,7 +104,7 @@ def test_a_classifier_with_one_logit():
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"classes": ["a", "b", "c"]}, "its last, 'fc', has 2"),
+        ({"classes": ["a", "b", "c"]}, r"it returns \[2, 2\]. Check classes="),
         ({"classes": ["a"]}, "2 to 16384 classes"),
         ({"classes": list(range(16385))}, "2 to 16384 classes"),
         ({"classes": ["a", "a"]}, "repeat 'a'"),
@@ -133,7 +125,7 @@ def test_bad_arguments_are_named(options, message):
 
 def test_a_hidden_layer_is_not_mistaken_for_the_logits():
     classifier = nn.Sequential(nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 2))
-    with pytest.raises(ValueError, match=r"need \[images, 3\]"):
+    with pytest.raises(ValueError, match="a logit for each of the 3 classes"):
         fastflow.sample(fastflow.Model(classifier, ["a", "b", "c"]), torch.randn(2, 5))
 
 

@@ -142,7 +142,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, step):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"format": "other"}, "not a fastflow model"),
         ({"weights": "../weights.safetensors"}, "damaged"),
         ({"attributes": None}, "damaged"),
@@ -216,6 +216,7 @@ def test_a_save_killed_at_any_line_leaves_a_whole_model(tmp_path):
     found = []
     for last in itertools.count(0, 2):
         old.save(tmp_path, overwrite=True)
+        assert len(list(tmp_path.iterdir())) == 3  # and nothing that the killed save left
         status = in_child(lambda last=last: save_until(last))
         found.append(len(fastflow.load(tmp_path).classes))
         if status != -signal.SIGKILL:

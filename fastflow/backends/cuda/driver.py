@@ -1,6 +1,5 @@
 """Loads and launches the kernels through the CUDA driver."""
 
-import threading
 from collections.abc import Iterable
 from ctypes import addressof, c_void_p
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from fastflow.backends.cuda import compiler
 from fastflow.backends.cuda.job import Job, Launch, Variant, plan
+from fastflow.common.locks import Lock
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -61,7 +61,7 @@ class Kernels:
 
 
 _loaded: dict[tuple[Variant, int], Kernels] = {}
-_loading = threading.Lock()
+_loading = Lock()
 
 
 def load(variant: Variant, index: int) -> Kernels:

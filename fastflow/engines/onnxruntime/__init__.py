@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fastflow.backends import openmp
+from fastflow.common.onnx import onnxruntime, open_session
 from fastflow.engines import tracing
 from fastflow.engines.base import EXACT, Shape, Unfit, check, probes
 from fastflow.engines.onnxruntime.graph import export, to_onnx
 from fastflow.engines.onnxruntime.operators import RULES
-from fastflow.engines.onnxruntime.sessions import onnxruntime, open_session
 from fastflow.head.rows import Encoded
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model.model import Model

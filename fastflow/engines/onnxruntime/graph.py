@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from fastflow.common.onnx import OPSET, from_program
 from fastflow.engines import tracing
 from fastflow.engines.base import Unfit, first_line
 from fastflow.engines.onnxruntime.operators import RULES
 
-OPSET, IR_VERSION = 18, 8
+IR_VERSION = 8
 TYPES = {torch.float32: 1, torch.uint8: 2, torch.int32: 6, torch.int64: 7, torch.bool: 9}
 TYPES |= {torch.float16: 10, torch.float64: 11}
 # For each type of attribute, its field and its code.
@@ -145,20 +146,12 @@ def export(module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str])
             examples = tuple(tensor.clone() for tensor in inputs.values())
             for example in examples:
                 shapes[example] = {0: torch.export.Dim.DYNAMIC}
-            program: Any = torch.onnx.export(
-                torch.export.export(module, examples, dynamic_shapes=shapes),
-                input_names=list(inputs),
-                output_names=outputs,
-                opset_version=OPSET,
-                verbose=False,
-            )
+            program = torch.export.export(module, examples, dynamic_shapes=shapes)
+            proto = from_program(program, input_names=list(inputs), output_names=outputs)
     except Exception as error:  # its errors share no other base
         raise Unfit(first_line(error)) from error
     finally:
         torch.backends.mkldnn.enabled = had_onednn  # which a failure can leave off
-    proto = program.model_proto
-    for part in (proto.graph, *proto.graph.node):
-        part.ClearField("metadata_props")  # they name files of this machine
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "images"
     return proto.SerializeToString()

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fastflow.engines.onnxruntime import sessions
+from fastflow.common.onnx import onnxruntime, saturates
 
 
 def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
     """With one scale for each channel of weights, and activations' ranges from `batches`."""
     import onnx
 
-    runtime = sessions.onnxruntime()
+    runtime = onnxruntime()
     from onnxruntime import quantization
 
     with tempfile.TemporaryDirectory() as folder:
@@ -37,7 +37,7 @@ def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
                 nodes_to_quantize=_worth_it(onnx.load(folded).graph),
                 per_channel=True,
                 # The eighth bit halves the error, but slows an x86 processor without VNNI.
-                reduce_range=sessions.saturates(),
+                reduce_range=saturates(),
                 activation_type=quantization.QuantType.QUInt8,
                 extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
             )

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastflow.classifier.features import run_tapped
+from fastflow.classifier.readout import Features, Logits, Readout
 
 
 @pytest.mark.parametrize("table", [None, {}])
@@ -14,6 +14,8 @@ def test_the_users_hooks_run_and_their_table_is_never_changed(table):
         net[0]._forward_hooks = table  # as programs do to drop every hook
     before = len(net[0]._forward_hooks)
     net[1].register_forward_hook(lambda *_: sizes.append(len(net[0]._forward_hooks)))
-    features, _ = run_tapped(net, images := torch.randn(5, 3), "0", at_input=False)
+    features, _ = Readout(4, (Features("0", False, True),), (Logits(()),)).read(
+        net, images := torch.randn(5, 3)
+    )
     torch.testing.assert_close(features, net[0](images))
     assert sizes == [before]
