@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.nn import functional as F
 
 import fastflow
-from fastflow.common.onnx import onnxruntime, open_session
+from fastflow.common import onnx as sessions
 from fastflow.engines import onnxruntime, tracing
 from fastflow.engines.base import Unfit
 from fastflow.engines.cudnn import fusion
@@ -89,7 +89,7 @@ def test_both_forms_of_a_trace_hold_for_other_batch_sizes(name):
     onnx.checker.check_model(written, full_check=True)
     whole = tracing.trace(run, example)
     session, module = (
-        open_session(written, 1),
+        sessions.open_session(written, 1),
         fx.GraphModule(whole.constants, whole.graph),
     )
     for count in (1, 7):
@@ -156,7 +156,7 @@ def test_a_rare_operator_takes_torchs_exporter_but_not_for_an_engine(tmp_path, c
         onnxruntime.trace(model, (3, 16, 16), 1, few=False)
     onnxruntime.trace(model, (3, 16, 16), 1, few=False, general=True)
     assert fastflow.export(model, path).probs_error < 1e-4
-    assert open_session(path.read_bytes(), 1).get_outputs()[0].shape == ["images", 2]
+    assert sessions.open_session(path.read_bytes(), 1).get_outputs()[0].shape == ["images", 2]
     assert __file__.encode() not in path.read_bytes()
     assert capfd.readouterr().out == ""
 

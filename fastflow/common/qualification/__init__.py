@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fastflow.common.files import cache_folder
+from fastflow.common.locks import Lock
 from fastflow.common.qualification.verdicts import Verdict, read
 
 if TYPE_CHECKING:
@@ -56,8 +57,7 @@ class Order(NamedTuple):
 _verdicts: dict[tuple[Check, torch.device], Verdict] = {}
 _running: dict[tuple[Check, torch.device], threading.Thread] = {}
 _warned: set[tuple[Check, torch.device]] = set()
-_lock = threading.Lock()
-_process = os.getpid()
+_lock = Lock()
 
 
 def passed(check: Check, device: torch.device, *, wait: bool = False) -> bool:
@@ -81,8 +81,6 @@ def verdict(check: Check, device: torch.device, wait: bool = False) -> Verdict |
     found = _verdicts.get(key)
     if found is not None and found.current:
         return found
-    if os.getpid() != _process:
-        _forget_threads()
     with _lock:
         found, thread = _verdicts.get(key), _running.get(key)
         if not (found and found.current) and not (thread and thread.is_alive()):
@@ -115,13 +113,6 @@ def _indexed(device: torch.device) -> torch.device:
     import torch
 
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def _forget_threads() -> None:
-    """A forked child has none of its parent's, and one of them may have held the lock."""
-    global _lock, _process
-    _running.clear()
-    _lock, _process = threading.Lock(), os.getpid()
 
 
 def _start(check: Check, device: torch.device, afresh: bool) -> threading.Thread | None:
