@@ -3,7 +3,7 @@
 Each limit is checked before anything of that size is made.
 """
 
-from numbers import Integral
+from numbers import Integral, Number
 
 MAX_STATE = 2**14  # classes over all attributes; Sobol points have 21,201 dimensions
 MAX_FEATURE_WIDTH = 2**16  # the head's gates then take 300 MB
@@ -37,6 +37,8 @@ def positive_integer(name: str, value: object, limit: int = 2**63) -> int:
     if type(value) is int and 0 < value <= limit:  # the usual case, ten times sooner
         return value
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        # Anything else may be an image in the wrong place, which an error must not show.
+        shown = repr(value) if isinstance(value, Number | None) else f"a {type(value).__name__}"
+        raise ValueError(f"{name} must be a positive integer, not {shown}")
     check_limit(name, int(value), limit)
     return int(value)
