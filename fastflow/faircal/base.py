@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastflow.common.checks import positive_integer
 from fastflow.common.thresholds import allowed, for_false_positives
+from fastflow.faircal.centres import People
 from fastflow.faircal.fitting import CALIBRATIONS, Fitted
 from fastflow.faircal.format import write
 from fastflow.faircal.maps import CHUNK
@@ -24,6 +25,7 @@ from fastflow.faircal.pairing import deal, linked
 from fastflow.faircal.tally import FOLDS, Sample
 from fastflow.faircal.vectors import BLOCK, Vectors, as_matrix, as_pairs, as_same, in_use
 
+BINS = 15
 MAX_CLUSTERS = 2000
 MAX_SCORES = 1_000_000_000  # in an array that is made here
 TAIL_RANKS = 4096  # impostors whose probabilities are kept: the highest, then ever fewer
@@ -67,11 +69,13 @@ class Calibrator(BaseEstimator):
             seed = check_random_state(seed).randint(2**31)
         rows, pairs = in_use(given, len(matrix))
         vectors = Vectors.take(matrix, rows, self.device)
-        folds = deal(linked(pairs, same, len(rows)), FOLDS, seed).astype(np.int8).take(pairs.T)
+        identities = linked(pairs, same, len(rows))
+        folds = deal(identities, FOLDS, seed).astype(np.int8).take(pairs.T)
         cosines = vectors.cosines(pairs).cpu().numpy()
         # The products here are small, and idle BLAS threads spin on the cores that OpenMP's need.
         with threadpool_limits(1, "blas"):
-            clusters = self._find_clusters(vectors, groups, given, len(matrix), seed)
+            people = People(identities, cosines, same)
+            clusters = self._find_clusters(vectors, people, groups, given, len(matrix), seed)
             sides = self._sides(vectors, pairs, groups, given, len(matrix)).cpu().numpy().copy()
             del vectors, pairs  # each may be a copy, and fitting the maps is the peak of memory
             fitted = self._fit(Sample(cosines, same, sides, folds, clusters, self._published), seed)
@@ -116,6 +120,8 @@ class Calibrator(BaseEstimator):
         """
         check_is_fitted(self, "maps_")
         if embeddings is None and pairs is None and same is None:
+            if groups is not None:
+                raise ValueError("groups has no effect without embeddings, pairs and same")
             count = int(self.ranks_[-1]) + 1
             self._check_rate(fpr, count)
             threshold = self.tail_[np.searchsorted(self.ranks_, allowed(count, fpr), "right") - 1]
@@ -220,7 +226,8 @@ class Calibrator(BaseEstimator):
             raise ValueError(
                 f"calibration must be one of {', '.join(CALIBRATIONS)}, not {self.calibration!r}"
             )
-        positive_integer("bins", self.bins)
+        if positive_integer("bins", self.bins) != BINS and self.calibration != "binning":
+            raise ValueError('bins has no effect without calibration="binning"')
 
     def _check_rate(self, fpr: float, impostors: int) -> None:
         if not isinstance(fpr, Real) or not 0 < fpr < 1:
@@ -237,7 +244,13 @@ class Calibrator(BaseEstimator):
         return False
 
     def _find_clusters(
-        self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int
+        self,
+        vectors: Vectors,
+        people: People,
+        groups: Any,
+        pairs: np.ndarray,
+        images: int,
+        seed: int,
     ) -> int:
         """Learn the clusters, and say how many there are."""
         return 1

@@ -14,13 +14,14 @@ from torch import Tensor
 from fastflow.audit.groups import code_groups
 from fastflow.common.checks import positive_integer
 from fastflow.common.labels import listed, spelling
-from fastflow.faircal.base import MAX_CLUSTERS, Calibrator
+from fastflow.faircal.base import BINS, MAX_CLUSTERS, Calibrator
+from fastflow.faircal.centres import People, find_centres
 from fastflow.faircal.fitting import Fitted, fit_maps, fit_offsets
 from fastflow.faircal.format import read
 from fastflow.faircal.groups import side_groups
 from fastflow.faircal.maps import Maps
 from fastflow.faircal.tally import Sample
-from fastflow.faircal.vectors import Vectors, find_centres
+from fastflow.faircal.vectors import Vectors
 
 OFFSET_FPR = 0.001  # where FSN and GST set their offsets, unless they are given an fpr
 
@@ -30,7 +31,7 @@ class _Options(Calibrator):
     """scikit-learn reads the parameters from the constructor that these fields make."""
 
     calibration: str = "beta"
-    bins: int = 15
+    bins: int = BINS
     fpr: float | None = None
     device: Any = None
 
@@ -47,9 +48,15 @@ class _Clustered(_Options):
         positive_integer("clusters", self.clusters, MAX_CLUSTERS)
 
     def _find_clusters(
-        self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int
+        self,
+        vectors: Vectors,
+        people: People,
+        groups: Any,
+        pairs: np.ndarray,
+        images: int,
+        seed: int,
     ) -> int:
-        self.cluster_centers_ = find_centres(vectors, self.clusters, seed, self._published)
+        self.cluster_centers_ = find_centres(vectors, people, self.clusters, seed, self._published)
         return len(self.cluster_centers_)
 
     def _clusters(self, vectors: Vectors, known: np.ndarray | None = None) -> Tensor:
@@ -65,7 +72,13 @@ class _Grouped(_Options):
     needs_groups = True
 
     def _find_clusters(
-        self, vectors: Vectors, groups: Any, pairs: np.ndarray, images: int, seed: int
+        self,
+        vectors: Vectors,
+        people: People,
+        groups: Any,
+        pairs: np.ndarray,
+        images: int,
+        seed: int,
     ) -> int:
         self.groups_ = side_groups(self._given(groups), pairs, images)[1]
         return len(self.groups_)
@@ -111,6 +124,8 @@ class _Calibrated(_Options):
             isinstance(strength, Real) and 0 <= float(strength) < math.inf
         ):
             raise ValueError(f'strength must be "auto" or a number from 0 up, not {strength!r}')
+        if getattr(self, "clusters", None) == 1 and strength not in ("auto", 0):
+            raise ValueError("strength has no effect with one cluster, whose map is the global one")
 
     @property
     def _published(self) -> bool:
@@ -133,7 +148,7 @@ class FairCal(_Clustered, _Calibrated):
     """Match probabilities that mean the same for every group, with no group labels.
 
     Args:
-        clusters: For k-means. With fewer images than this, each is a cluster.
+        clusters: For k-means. Those whose centre would be one person's template are left out.
         calibration: "beta", "isotonic", or "binning" into `bins` bins of equal counts.
         strength: How far a cluster's map is shrunk towards the global one. "auto" picks it by
             cross-validation over identities, and 0 is the method as published.

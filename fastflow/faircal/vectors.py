@@ -1,6 +1,5 @@
 """Embeddings and pairs: checking them, and their cosines and clusters."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,6 @@ from fastflow.faircal import native
 MAX_PAIRS = 100_000_000
 MAX_VALUES = 2_000_000_000  # of the embeddings in use: 8 GB
 BLOCK = 1 << 20  # values that are worked on at once
-SEED_IMAGES = 10  # for each cluster, in the sample that k-means++ picks the first centres from
-LLOYD_STEPS = 8
 
 
 class BadVector(ValueError):
@@ -136,20 +133,3 @@ def in_use(pairs: np.ndarray, images: int) -> tuple[np.ndarray, np.ndarray]:
     else:
         used[pairs.ravel()] = True
     return np.flatnonzero(used), pairs if used.all() else (used.cumsum() - 1).take(pairs)
-
-
-def find_centres(vectors: Vectors, clusters: int, seed: int, published: bool) -> np.ndarray:
-    from sklearn.cluster import KMeans, kmeans_plusplus
-    from sklearn.exceptions import ConvergenceWarning
-
-    points = vectors.unit().cpu().numpy()
-    clusters = min(clusters, len(points))
-    means = KMeans(clusters, n_init=1, random_state=seed, copy_x=False)
-    if not published:
-        # Seeding from every image takes most of k-means' time, and late steps move few images.
-        rows = np.random.default_rng(seed).permutation(len(points))[: SEED_IMAGES * clusters]
-        start, _ = kmeans_plusplus(points[rows].astype(float), clusters, random_state=seed)
-        means.set_params(init=start, max_iter=LLOYD_STEPS, tol=0)
-    # Copies of one image can leave a cluster empty, which then takes the global map.
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return means.fit(points).cluster_centers_

@@ -134,9 +134,33 @@ def test_hard_clusters_give_maps_that_never_decrease(calibration, strength, labe
     embeddings = E[np.arange(len(E)) % 3] if labels == "copies" else E
     found = FairCal(60, calibration=calibration, strength=strength)
     found.fit(embeddings, PAIRS[rows], same)
-    clusters = torch.arange(60)[:, None]
+    clusters = torch.arange(len(found.cluster_centers_))[:, None]
     curves = found.maps_(torch.linspace(-1, 1, 401)[None], clusters, clusters.flip(0))
     assert curves.diff().min() > -1e-15 and 0 <= curves.min() <= curves.max() <= 1
+
+
+@pytest.mark.parametrize("method", [FairCal(), FairCal(strength=0), FSN(), FairCal(1)], ids=repr)
+@pytest.mark.parametrize("chained", [True, False])
+@pytest.mark.parametrize(
+    "photos",
+    [[2, 2], [2] * 30, [40] * 3, [20] * 60, [600] + [2] * 300, [50] + [1] * 500],
+    ids=lambda photos: f"{len(photos)} people",
+)
+def test_no_stored_centre_is_a_persons_template(method, chained, photos, tmp_path):
+    rng, who = np.random.default_rng(0), np.repeat(np.arange(len(photos)), photos)
+    people = rng.normal(size=(len(photos), 128))
+    embeddings = people[who] + 0.4 * rng.normal(size=(len(who), 128))
+    pairs, same, _ = make_pairs(who, impostors=3000)
+    if not chained:  # no chain of matches joins more than two photos
+        pairs = np.vstack([np.arange(len(who)).reshape(-1, 2), pairs[~same]])
+        same = np.equal(*who[pairs].T)
+    clone(method).fit(embeddings, pairs, same).save(tmp_path / "c")
+    centres = faircal.load(tmp_path / "c").cluster_centers_
+    assert (normalize(np.vstack([people, embeddings])) @ normalize(centres).T).max() < 0.8
+
+
+def test_many_people_keep_their_clusters():
+    assert len(FairCal().fit(*faces(3000, 3, 64, 15_000)[:3]).cluster_centers_) > 95
 
 
 def test_two_pairs_are_enough():
@@ -216,6 +240,9 @@ def spoilt(value):
         (lambda c: c.fit(E, PAIRS[SAME], SAME[SAME]), "needs both"),
         (lambda c: FairCal(10**6).fit(E, PAIRS, SAME), "the limit is 2,000"),
         (lambda c: FairCal(strength=-1).fit(E, PAIRS, SAME), "strength must"),
+        (lambda c: FairCal(bins=5).fit(E, PAIRS, SAME), "bins has no effect"),
+        (lambda c: FairCal(1, strength=3).fit(E, PAIRS, SAME), "strength has no effect"),
+        (lambda c: c.set_threshold(0.1, groups=GROUPS), "groups has no effect"),
         (lambda c: Oracle().fit(E, PAIRS, SAME), "Oracle needs groups"),
         (lambda c: GST().fit(E, PAIRS, SAME, GROUPS).predict(E, PAIRS, GROUPS + 1), "no group '4'"),
         (lambda c: c.score_gallery(*[np.broadcast_to(E[0], (10**6, 32))] * 2), "use best_matches"),
