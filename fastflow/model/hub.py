@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,12 @@ from fastflow.common.checks import check_bytes
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 
 
-def repository(given: str | os.PathLike[str]) -> str | None:
-    """The Hub id that `given` is, or None if it is a folder that exists."""
+def repository(given: str | os.PathLike[str], revision: str | None = None) -> str | None:
+    """The Hub id that `given` is, or None if it is a folder that exists. It makes no request.
+
+    "owner/name" may as well be a mistyped path, and anyone can publish under that name. So it is
+    an id only with a revision, which no folder has, or if that id has been downloaded before.
+    """
     text, path = os.fspath(given), Path(given)
     if explicit := re.fullmatch(rf"hf://?({REPOSITORY})", text):  # a Path drops one slash
         return explicit[1]
@@ -23,19 +28,30 @@ def repository(given: str | os.PathLike[str]) -> str | None:
         raise NotADirectoryError(f"{text} is a file, and a model is a folder")
     if not re.fullmatch(REPOSITORY, text):
         raise FileNotFoundError(f"there is no folder {text}")
-    # Anyone can publish under a name that a slip of the finger gives.
     owner, name = path.parts
     beside = [found.parts[0] for found in Path().glob(f"*/{name}/config.json")]
     near = get_close_matches(owner, beside, n=1)
-    if near or not isinstance(given, str) or Path(owner).exists():
+    local = near or not isinstance(given, str) or os.path.lexists(owner)
+    if local or not (revision or _is_cached(owner, name)):
         hint = f", but there is {near[0]}/{name}" if near else ""
         raise FileNotFoundError(f"there is no folder {text}{hint}. For the Hub, give hf://{text}")
     return text
 
 
+def announce(given: str | os.PathLike[str], revision: str | None = None) -> str | None:
+    """`repository`, which says so where only an earlier download makes `given` an id."""
+    if (repo := repository(given, revision)) == given and not revision:
+        warnings.warn(
+            f"there is no folder {repo}, so this is the model of that name that was downloaded "
+            f"from the Hub: give hf://{repo} to say so",
+            stacklevel=2,
+        )
+    return repo
+
+
 def fetch(given: str | os.PathLike[str], revision: str | None, name: str, limit: int) -> Path:
     """One of a model's files, of up to `limit` bytes. On the Hub, its folder is its commit."""
-    if repo := repository(given):
+    if repo := announce(given, revision):
         import huggingface_hub as client
 
         download: Any = partial(client.hf_hub_download, repo, name, revision=revision)
@@ -44,8 +60,7 @@ def fetch(given: str | os.PathLike[str], revision: str | None, name: str, limit:
             path = Path(download())
         except (client.errors.HfHubHTTPError, client.errors.EntryNotFoundError) as error:
             raise FileNotFoundError(
-                f"there is no folder {repo}, and the Hugging Face Hub gave no {name} for that "
-                f"id: {' '.join(str(error).split())}"
+                f"the Hugging Face Hub gave no {name} for {repo}: {' '.join(str(error).split())}"
             ) from error
     elif revision is not None:
         raise ValueError(
@@ -55,3 +70,9 @@ def fetch(given: str | os.PathLike[str], revision: str | None, name: str, limit:
         raise FileNotFoundError(f"{given} is not a saved model: it has no {name}")
     check_bytes(path, path.stat().st_size, limit)
     return path
+
+
+def _is_cached(owner: str, name: str) -> bool:
+    from huggingface_hub import constants
+
+    return any(Path(constants.HF_HUB_CACHE, f"models--{owner}--{name}").glob("snapshots/*/*"))

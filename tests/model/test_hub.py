@@ -10,6 +10,8 @@ import pytest
 from huggingface_hub import constants
 
 import fastflow
+from fastflow.cli.main import main
+from fastflow.model.backbones import create_model
 from tests.heads import random_model
 
 COMMITS = {"old": "a" * 40, "main": "b" * 40}
@@ -66,19 +68,64 @@ def requests(tmp_path, monkeypatch):
 
 
 def test_a_model_comes_from_one_commit_and_then_from_the_cache(requests, monkeypatch):
-    assert len(fastflow.load("me/model").classes) == 3
+    assert len(fastflow.load("hf://me/model").classes) == 3
     config, weights = (request[1:] for request in requests if request[0] == "GET")
     assert config[1] == "config.json" and weights[0] == COMMITS["main"]
     assert not any(name == "model.py" for *_, name in requests)
     assert len(fastflow.load(Path("hf://me/model"), revision="old").classes) == 2
     requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert len(fastflow.load("me/model").classes) == 3 and not requests
+    assert len(fastflow.load("hf://me/model").classes) == 3 and not requests
 
 
-def test_an_unknown_id_names_both_readings(requests):
-    with pytest.raises(FileNotFoundError, match=r"no folder me/other, and the Hugging Face Hub"):
-        fastflow.load("me/other")
+def test_a_bare_id_needs_a_revision_or_an_earlier_download(requests):
+    with pytest.raises(FileNotFoundError, match=r"no folder me/model\. For the Hub, give hf://me/"):
+        fastflow.load("me/model")
+    assert not requests
+    assert len(fastflow.load("me/model", revision="old").classes) == 2
+    with pytest.warns(UserWarning, match=r"no folder me/model, so this is the model .* the Hub"):
+        assert len(fastflow.load("me/model").classes) == 3
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "predict me/model {photos}/val",
+        "calibrate me/model {photos}/val --out m",
+        "quantize me/model {photos}/val --out m",
+        "evaluate me/model {photos}/val",
+        "evaluate me/model.csv --label colour",
+        "export me/model --out m.onnx",
+        "trajectories me/model --image {photos}/val/red/1.png --out m.png",
+        "train {photos}/train --backbone me/model --out m",
+        "train {photos}/train --backbone me/model.onnx --out m",
+        "train {photos}/train --val {photos}/val --weights me/model --classes blue red --out m",
+    ],
+)
+def test_no_command_sends_a_missing_path_to_the_hub(requests, photos, capsys, command):
+    assert main(command.format(photos=photos).split()) == 1
+    assert "me/model" in capsys.readouterr().err and not requests
+
+
+@pytest.mark.parametrize(
+    "backbone, message",
+    [
+        ("resnet18.pth", "names a file"),
+        (Path("resnet18"), "no folder resnet18"),
+        ("runs", "no config.json"),
+        ("runs/resnet18", "no folder runs/resnet18"),
+    ],
+)
+def test_a_path_is_not_taken_for_a_librarys_backbone(requests, backbone, message):
+    Path("runs").mkdir()
+    with pytest.raises((OSError, ValueError), match=message):
+        create_model(backbone, ["a", "b"])
+    assert not requests
+
+
+def test_an_unknown_id_is_named(requests):
+    with pytest.raises(FileNotFoundError, match=r"Hub gave no config\.json for me/other"):
+        fastflow.load("hf://me/other")
 
 
 @pytest.mark.parametrize(
@@ -113,17 +160,17 @@ def test_a_folder_wins_over_the_hub(requests):
 def test_a_file_over_the_limit_is_not_downloaded(requests, monkeypatch):
     monkeypatch.setattr("fastflow.model.format.MAX_WEIGHTS_BYTES", 1000)
     with pytest.raises(ValueError, match="the limit is 1,000"):
-        fastflow.load("me/model")
+        fastflow.load("hf://me/model")
     assert [name for verb, _, name in requests if verb == "GET"] == ["config.json"]
 
 
 def test_a_cached_config_lets_no_larger_one_past_the_limit(requests, monkeypatch, tmp_path):
-    fastflow.load("me/model")
+    fastflow.load("hf://me/model")
     (tmp_path / COMMITS["old"] / "config.json").write_bytes(b" " * (2**22 + 1))
     monkeypatch.setitem(COMMITS, "main", COMMITS["old"])
     requests.clear()
     with pytest.raises(ValueError, match="the limit is 4,194,304"):
-        fastflow.load("me/model")
+        fastflow.load("hf://me/model")
     assert {verb for verb, *_ in requests} == {"HEAD"}
 
 
