@@ -1,29 +1,37 @@
 """The answers of a long job, kept on disk as they come, so that a rerun goes on from them."""
 
 import json
+import os
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
+from xxhash import xxh3_64_intdigest
 
-from fastflow.common.files import remove_drafts
+from fastflow.bulk.witnesses import Witness, agree
+from fastflow.common.files import hidden_beside, naming_full_disk, remove_drafts
+
+Sources = Sequence[str | bytes]
 
 
 class Journal:
-    """JSON lines: a fingerprint, then each answer's row, image size and mtime, and cells."""
+    """JSON lines: a fingerprint and witnesses, then each answer's row, file status and cells."""
 
-    def __init__(self, file: BinaryIO, fingerprint: str, paths: Sequence[str]) -> None:
+    def __init__(
+        self, file: BinaryIO, fingerprint: str, paths: Sources, witnesses: Mapping[int, Witness]
+    ) -> None:
         self.file, self.paths = file, paths
         self.offsets = array("q", [0]) * len(paths)
-        first = f"{json.dumps(fingerprint)}\n".encode()
         file.seek(0)
-        self.end = len(first)
-        if file.readline() != first:
+        self.end = len(first := file.readline())
+        if not self._continues(first, fingerprint, witnesses):
             file.truncate(0)
-            file.write(first)
+            seen = [[row, self._stat(row), own] for row, own in witnesses.items()]
+            self.end = file.write(_line(fingerprint, seen))
             return
         with suppress(ValueError, TypeError, IndexError):  # the line that a kill cut short
             for line in file:
@@ -38,7 +46,7 @@ class Journal:
 
     def add(self, row: int, cells: Sequence[Any]) -> None:
         self.offsets[row] = self.end
-        self.end += self.file.write(f"{json.dumps([row, self._stat(row), cells])}\n".encode())
+        self.end += self.file.write(_line(row, self._stat(row), cells))
 
     def __iter__(self) -> Iterator[list[Any] | None]:
         """Each row's cells, if it has any."""
@@ -46,26 +54,52 @@ class Journal:
             self.file.seek(offset)
             yield json.loads(self.file.readline())[2] if offset else None
 
+    def _continues(self, first: bytes, fingerprint: str, witnesses: Mapping[int, Witness]) -> bool:
+        try:
+            earlier, seen = json.loads(first[: first.index(b"\n")])
+            return earlier == fingerprint and all(
+                row in witnesses and agree(own, witnesses[row])
+                for row, stat, own in seen
+                if stat == self._stat(row)
+            )
+        except (ValueError, TypeError):
+            return False
+
     def _stat(self, row: int) -> list[int] | None:
+        """What tells that an image has changed."""
+        if row < 0:
+            return None
+        if isinstance(source := self.paths[row], bytes):
+            return [len(source), xxh3_64_intdigest(source)]
         with suppress(OSError):
-            status = Path(self.paths[row]).stat()
+            status = Path(source).stat()
             return [status.st_size, status.st_mtime_ns]
         return None
 
 
+def _line(*values: object) -> bytes:
+    return json.dumps(values, separators=(",", ":")).encode() + b"\n"
+
+
 @contextmanager
-def journal_for(out: Path, fingerprint: str, paths: Sequence[str]) -> Iterator[Journal]:
-    """It lies beside `out` until the block ends well. Another fingerprint starts it afresh."""
-    path, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("journal", "lock"))
-    try:
-        held = FileLock(lock).acquire(timeout=0)
-    except Timeout:
-        raise FileExistsError(f"another process is writing {out}") from None
-    try:
+def journal_for(
+    out: Path, fingerprint: str, paths: Sources, witnesses: Mapping[int, Witness] | None = None
+) -> Iterator[Journal]:
+    """It lies beside `out` until the block ends well. Another model or job starts it afresh."""
+    path, lock = (hidden_beside(out.resolve(), suffix) for suffix in ("journal", "lock"))
+    with naming_full_disk(out):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(lock).acquire(timeout=0)
+        except Timeout:
+            raise FileExistsError(f"another process is writing {out}") from None
         with held:
-            remove_drafts(out)
-            with path.open("a+b") as file:
-                yield Journal(file, fingerprint, paths)
-            path.unlink()
-    finally:
-        lock.unlink(missing_ok=True)
+            try:
+                remove_drafts(out)  # now, as the journal may need their room
+                # It holds the answers, and so must be no more readable than `out`.
+                with open(path, "a+b", opener=partial(os.open, mode=0o600)) as file:
+                    yield Journal(file, fingerprint, paths, witnesses or {})
+                path.unlink()
+            finally:
+                with suppress(OSError):
+                    lock.unlink()

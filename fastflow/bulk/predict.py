@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,12 +14,14 @@ from tqdm.auto import tqdm
 from fastflow import __version__
 from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk.journal import journal_for
-from fastflow.common.files import atomic, check_output, refuse_existing
+from fastflow.bulk.witnesses import witnesses
+from fastflow.common.files import atomic, check_output
 from fastflow.common.labels import listed
-from fastflow.inference.job import Job
+from fastflow.inference.job import Job, require_model
 from fastflow.inputs import tables, writers
 from fastflow.inputs.datasets import Location
 from fastflow.inputs.images import as_items
+from fastflow.inputs.sources import describe as name_of
 from fastflow.model.model import Model, describe
 from fastflow.sampler.options import Options
 
@@ -40,17 +44,27 @@ def predict(
 
     Args:
         inputs: Image files, folders or tables. `file` and `root` say what is where in a table.
-        out: A CSV or .parquet file, which appears when it is whole. After a kill, the same call
-            goes on where it stopped. Or an open text file, which gets CSV as the rows come.
+        out: A .csv, .tsv or .parquet file, which appears when it is whole. After a kill, the same
+            call goes on where it stopped. Or an open text file, which gets CSV as the rows come.
         workers: Processes that read images, in place of threads. On Ray, the number of workers.
         ray: Whether to join a running Ray, or a dict of `address`, `threads`, `device`, `timeout`.
         on_error: Called at once with each message that will be returned.
         options: `n`, `solver`, `steps`, `seed`, `backend` and `precision`, as for `sample`.
     """
     sources = list(map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    names, paths = list_files(sources, file, root)
     if isinstance(out, str | os.PathLike):
-        out = _check_destination(Path(out), sources, overwrite)
-    names, paths = _list_files(sources, file, root)
+        images = (path for path in paths if isinstance(path, str))
+        check_output(
+            out := Path(out), overwrite, chain(sources, require_model(model).files, images)
+        )
+        write = writers.writer_for(out)
+    elif overwrite:
+        raise ValueError("overwrite has no effect unless out names a file")
+    if not any(map(_is_table, sources)):
+        for name, value in {"file": file, "root": root}.items():
+            if value is not None:
+                raise ValueError(f"{name}= (--{name}) has no effect without a table")
     on_ray = ray is not False
     if unknown := sorted(options.keys() - {*Options._fields, "backend", "precision"}):
         raise TypeError(f"predict has no option {listed(unknown)}")
@@ -85,47 +99,44 @@ def predict(
         rows = ((names[row], *(cells or blank)) for row, cells in answer(range(len(paths))))
         writers.print_csv(out, types, rows)
         return failures
-    write = writers.writer_for(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with journal_for(out, _fingerprint(job, paths, options), paths) as journal:
+    fingerprint = _fingerprint(job, paths, options)
+    with journal_for(out, fingerprint, paths, witnesses(model, paths)) as journal:
         for row, cells in answer(journal.missing()):
             if cells:
                 journal.add(row, cells)
-        with atomic(out) as draft:
+        with atomic(out, overwrite) as draft:
             rows = ((name, *(cells or blank)) for name, cells in zip(names, journal, strict=True))
             write(draft, types, rows)
-            if not overwrite:
-                refuse_existing(out, str(out))  # it may have appeared meanwhile
     return failures
 
 
-def _check_destination(out: Path, sources: Sequence[Path], overwrite: bool) -> Path:
-    check_output(out, overwrite, sources)
-    return out
-
-
-def _list_files(
+def list_files(
     sources: Sequence[Path], file: str | None, root: Location | None
 ) -> tuple[list[str], list[str]]:
     """Each image as the user wrote it, and its path."""
     names: list[str] = []
     paths: list[str] = []
     for source in sources:
-        if source.suffix.lower() in tables.SUFFIXES and not source.is_dir():
+        if _is_table(source):
             table = tables.read_table(source, [file] if file else tables.FILE_COLUMNS)
             names += table.files(file)
             paths += map(str, table.paths(file, root))
-        elif source.exists():
+        elif os.path.exists(source):  # noqa: PTH110 (Path.exists would quote base64 in its error)
             found = list(map(str, as_items(source)))
             names += found
             paths += found
         else:
-            raise FileNotFoundError(f"{source} does not exist")
+            raise FileNotFoundError(f"the input {name_of(source)} does not exist")
     return names, paths
 
 
+def _is_table(source: Path) -> bool:
+    return source.suffix.lower() in tables.SUFFIXES and not source.is_dir()
+
+
 def _fingerprint(job: Job, paths: Sequence[str], options: Mapping[str, Any]) -> str:
-    """Of all that decides the answers."""
-    model = describe(job.model), job.model.calibration, job.digests()
+    """Of what decides the answers, as far as that can be read without running the model."""
+    layers = re.sub("0x[0-9a-f]+", "", repr(job.model))  # addresses differ in each process
+    model = describe(job.model), layers, job.model.calibration, job.digests()
     parts = __version__, model, sorted(options.items()), Path.cwd(), paths
     return hashlib.sha256(ascii(parts).encode()).hexdigest()

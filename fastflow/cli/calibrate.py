@@ -17,21 +17,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     target = parser.add_mutually_exclusive_group().add_argument
     target("--coverage", type=float, help="the share of images to accept (default: 0.94)")
     target("--risk", type=float, help="the most errors among accepted images, such as 0.05")
-    add("--delta", type=float, default=0.05, help="the chance that --risk fails (default: 0.05)")
+    add("--delta", type=float, help="the chance that --risk fails (default: 0.05)")
     add("--score", default="confidence", help="confidence, entropy, votes, interval or ttest")
-    add("--precision", default="auto", help="int8, for a threshold that holds under it")
+    add("--precision", help="int8, for a threshold that holds under it")
     add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
     common.add_sampling_arguments(parser, backends=False)
     common.add_input_arguments(parser)
 
 
 def run(args: Namespace) -> None:
+    if args.risk is None:
+        common.refuse_unused(args, "without --risk", "delta")
     model = fastflow.load(args.model, device=common.pick_device(args))
-    out = common.destination(args, "a threshold" if model.calibration else None)
+    save = common.save_in(args, model, "a threshold" if model.calibration else None)
     options = common.given(args, "label", "file", "root", "coverage", "risk", "delta", "score")
     options |= common.sampling_options(args)
     done = fastflow.calibrate(model, args.data, progress=not args.quiet, **options)
-    model.save(out, overwrite=True)
+    out = save()
     for attribute, *values in zip(
         model.attributes, done.thresholds, done.coverage, done.images, strict=True
     ):
@@ -39,7 +41,7 @@ def run(args: Namespace) -> None:
         print(f"{attribute}: accepts {rule}, which is {values[1]:.1%} of these {values[2]} images")
     if args.risk is not None:
         print(
-            f"With probability {1 - args.delta:.4g}, at most {args.risk:.2%} of accepted "
+            f"With probability {1 - done.target['delta']:.4g}, at most {args.risk:.2%} of accepted "
             "predictions on images like these are wrong. That holds overall, not for each group."
         )
     print(f"saved to {out}")

@@ -1,15 +1,29 @@
 """The options that several commands share, and what they mean."""
 
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
-MODEL = "a saved model's folder, or its id on the Hub"
+    from fastflow.model.model import Model
+
+MODEL = "a saved model's folder, or hf://owner/name on the Hub"
 DATA = "a label table, or a folder with one subfolder per class"
+
+
+class Once(Action):
+    """For an option that other commands let one repeat, where a repeat would hide the first."""
+
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if getattr(args, self.dest) is not None:
+            parser.error(f"{flag} can be given only once here")
+        setattr(args, self.dest, value)
 
 
 def count(text: str) -> int:
@@ -42,8 +56,8 @@ def add_sampling_arguments(parser: ArgumentParser, backends: bool) -> None:
     add("--steps", type=count, help="for euler and heun (default: 18)")
     add("--seed", type=int, help="for the noise (default: 0)")
     if backends:
-        add("--backend", default="auto", help="auto, torch, cpu, triton or cuda")
-        add("--precision", default="auto", help="auto, float32, half, float64 or int8")
+        add("--backend", help="auto (the default), torch, cpu, triton or cuda")
+        add("--precision", help="auto (the default), float32, half, float64 or int8")
 
 
 def given(args: Namespace, *names: str, **renamed: str) -> dict[str, Any]:
@@ -79,16 +93,32 @@ def pick_device(args: Namespace) -> "torch.device":
     return device
 
 
-def destination(args: Namespace, taken: str | None) -> Path:
-    """Where a command that adds to a model saves it. `taken` is what it would replace in place."""
-    from fastflow.model import hub
-    from fastflow.model.format import check_destination
+def refuse_unused(args: Namespace, reason: str, *names: str) -> None:
+    for name, value in given(args, *names).items():
+        if value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} has no effect {reason}")
 
-    if args.out:
-        check_destination(args.out, args.overwrite)
-        return args.out
-    if hub.repository(args.model):
+
+def save_in(args: Namespace, model: "Model", taken: str | None) -> Callable[[], Path]:
+    """Check now where a command that adds to a model will save it, and return what saves it.
+
+    `taken` is what it would replace in place.
+    """
+    from fastflow.common.files import check_output
+    from fastflow.model import hub
+    from fastflow.model.format import CONFIG, check_destination
+
+    if not args.out and hub.repository(args.model):
         raise ValueError(f"{args.model} is on the Hub: name a folder to save it in with --out")
-    if taken and not args.overwrite:
+    if not args.out and taken and not args.overwrite:
         raise FileExistsError(f"{args.model} has {taken}: pass --overwrite to replace it")
-    return Path(args.model)
+    out, overwrite = args.out or Path(args.model), args.overwrite or not args.out
+    check_destination(out, overwrite)
+    in_place = out.resolve() == Path(args.model).resolve()
+    check_output(out / CONFIG, inputs=[args.data, *([] if in_place else model.files)])
+
+    def save() -> Path:
+        model.save(out, overwrite=overwrite, unless_changed=True)
+        return out
+
+    return save

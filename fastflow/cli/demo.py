@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fastflow
+from fastflow.cli.common import refuse_unused
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -17,6 +18,7 @@ SHOWN = 3
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, help="for the report (default: a new temporary folder)")
+    parser.add_argument("--overwrite", action="store_true", help="replace what is at --out")
 
 
 def run(args: Namespace) -> None:
@@ -31,7 +33,9 @@ def run(args: Namespace) -> None:
     from fastflow.engines.runner import encode_images
 
     if args.out:
-        check_destination(args.out, overwrite=False)
+        check_destination(args.out, args.overwrite)
+    else:
+        refuse_unused(args, "without --out", "overwrite")
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = (digits.images[order] * (255 / 16)).astype(np.uint8), digits.target[order]
@@ -89,7 +93,7 @@ def run(args: Namespace) -> None:
         model, data, groups={"ink": [f"{w} ink" for w in weight]}, progress=False
     )
     folder = args.out or Path(tempfile.mkdtemp(prefix="fastflow-demo-"))
-    report.save(folder)
+    report.save(folder, overwrite=args.overwrite)
     print(f"\n{report}\n\nThe full report is {folder / 'report.html'}")
 
 

@@ -1,6 +1,10 @@
 """`fastflow evaluate`."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import fastflow
@@ -12,16 +16,16 @@ SUMMARY = "report accuracy and fairness, with intervals"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", type=Path, help="a saved model's folder, or a table of any system's predictions")
+    add("source", help="a saved model's folder, or a table of any system's predictions")
     add("data", type=Path, nargs="*", help="labelled data sets; a table may hold its own labels")
     add("--label", action="append", metavar="COLUMN", help="the true labels")
     add("--group", action="append", metavar="COLUMN", help="repeat it for their intersection too")
     add("--positive", action="append", metavar="CLASS", help="for parity and equal opportunity")
     add("--prediction", metavar="COLUMN", help="a table's predicted classes")
     add("--probability", metavar="COLUMN", help="a table's probability of --positive")
-    add("--coverage", type=float, default=0.94, help="to accept with no threshold (default: 0.94)")
+    add("--coverage", type=float, help="to accept with no threshold (default: 0.94)")
     add("--resamples", type=count, default=1000, help="for the intervals (default: 1000)")
-    add("--thumbnails", type=count, default=0, metavar="N", help="show the most doubtful images")
+    add("--thumbnails", type=count, metavar="N", help="show the most doubtful images")
     add("--out", type=Path, metavar="FOLDER", help="where to write report.html and report.json")
     common.add_sampling_arguments(parser, backends=True)
     common.add_input_arguments(parser)
@@ -29,24 +33,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from fastflow.audit.pages import check_destination
+    from fastflow.inputs.tables import SUFFIXES
 
-    if args.out:
-        check_destination(args.out, args.overwrite)
+    if not args.out:
+        common.refuse_unused(args, "without --out", "overwrite")
+    source = Path(args.source)
     shared = common.given(args, "file", "coverage", "resamples", groups="group")
-    if args.source.is_file():
-        if len(args.label or []) != 1 or len(args.positive or []) > 1 or args.thumbnails:
-            raise ValueError("a table of predictions takes one --label, and has no --thumbnails")
+    if source.is_file() or (source.suffix.lower() in SUFFIXES and not source.is_dir()):
+        for_a_model = ("thumbnails", "root", "device", *common.sampling_options(args))
+        common.refuse_unused(args, "on a table of predictions", *for_a_model)
+        if len(args.label or []) != 1 or len(args.positive or []) > 1:
+            raise ValueError("a table of predictions takes one --label, and one --positive at most")
+        if args.out:
+            check_destination(args.out, args.overwrite, lambda: [source, *args.data])
         shared |= {"prediction": args.prediction, "probability": args.probability}
         shared |= {"label": args.label[0], "positive": args.positive and args.positive[0]}
-        report = fastflow.evaluate_predictions(args.source, args.data or None, **shared)
+        report = fastflow.evaluate_predictions(source, args.data or None, **shared)
     else:
         # These bring torch, which a table does not need.
         from fastflow.inference.evaluate import audited
         from fastflow.inputs.datasets import label_columns
 
-        if args.prediction or args.probability:
-            raise ValueError("--prediction and --probability are for a table, not for a model")
+        common.refuse_unused(args, "on a model: it is for a table", "prediction", "probability")
         model = fastflow.load(args.source, device=common.pick_device(args))
+        if args.out:
+            check_destination(args.out, args.overwrite, lambda: chain(model.files, _data(args)))
         if args.positive:
             labels = args.label or list(model.attributes)
             if len(args.positive) != len(labels):
@@ -57,7 +68,7 @@ def run(args: Namespace) -> None:
             )
             columns = zip(attributes, label_columns(labels, attributes), strict=True)
             shared["positive"] = {attribute: given[column] for attribute, column in columns}
-        shared |= {"thumbnails": args.thumbnails, "progress": not args.quiet, "root": args.root}
+        shared |= common.given(args, "thumbnails", "root") | {"progress": not args.quiet}
         report = fastflow.evaluate(
             model, args.data, label=args.label, **shared, **common.sampling_options(args)
         )
@@ -66,3 +77,14 @@ def run(args: Namespace) -> None:
     print(report)
     if args.out:
         print(f"\nwrote {args.out / 'report.html'} and report.json")
+
+
+def _data(args: Namespace) -> Iterator[str | Path]:
+    """The data sets and their images. `evaluate` itself says what is wrong with them."""
+    from fastflow.bulk.predict import list_files
+
+    for source in args.data:
+        paths = []
+        with suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):
+            paths = list_files([source], args.file, args.root)[1]
+        yield from (path for path in [source, *paths] if not isinstance(path, bytes))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastflow.cli.common import count, given, pick_device
+from fastflow.cli.common import Once, count, given, pick_device, refuse_unused
 
 if TYPE_CHECKING:
     from fastflow.faircal.base import Calibrator
@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     fit = action("fit", "fit a calibrator to pairs or identities, and save it")
     _inputs(fit, labelled=True)
     fit.add_argument("--out", type=Path, required=True, metavar="FILE", help="the calibrator")
-    fit.add_argument("--method", default="faircal", choices=METHODS, help="default: faircal")
+    fit.add_argument("--method", action=Once, choices=METHODS, help="default: faircal")
     fit.add_argument("--fpr", type=float, help="set a threshold for this false-positive rate")
     _method_options(fit)
 
@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--gallery-names", type=Path, metavar="FILE", help="like --names, for the gallery")
     add("--top", type=count, help="the best matches to keep for each image (default: all)")
     add("--fpr", type=float, help="decide at this false-positive rate (default: as in fit)")
-    add("--out", type=Path, metavar="FILE", help="a .csv or .parquet (default: standard output)")
+    add("--out", type=Path, metavar="FILE", help=".csv, .tsv or .parquet (default: CSV on stdout)")
 
     evaluate = action("evaluate", "compare methods by cross-validation, overall and by group")
     add = evaluate.add_argument
@@ -64,7 +64,12 @@ def _inputs(parser: ArgumentParser, labelled: bool) -> None:
     add = parser.add_argument_group("what is where").add_argument
     add("--names", type=Path, metavar="FILE", help="the images, in the order of the embeddings")
     add("--columns", nargs=2, metavar="COLUMN", help="a pair's images, if not file1 file2 or p1 p2")
-    add("--group", metavar="COLUMN", help="or the start of two, as att is of att1 and att2")
+    add(
+        "--group",
+        action=Once,
+        metavar="COLUMN",
+        help="or the start of two, as att is of att1 and att2",
+    )
     if labelled:
         add("--same", metavar="COLUMN", help="whether a pair matches, if not same or label")
         add("--identities", metavar="TABLE", help='make pairs from a table, or from "folders"')
@@ -77,10 +82,14 @@ def _method_options(parser: ArgumentParser) -> None:
     add("--calibration", choices=["beta", "isotonic", "binning"], help="default: beta")
     add("--bins", type=count, help="for binning (default: 15)")
     add("--strength", type=strength, help="shrinkage to the global map: auto, or 0 as published")
-    add("--seed", type=int, default=0, help="for everything random (default: 0)")
+    add("--seed", type=int, help="for everything random (default: 0)")
 
 
 def run(args: Namespace) -> None:
+    if not args.out:
+        refuse_unused(args, "without --out", "overwrite")
+    if not args.pairs:
+        refuse_unused(args, "without files of pairs", "columns", "same")
     {"fit": _fit, "score": _score, "evaluate": _evaluate}[args.action](args)
 
 
@@ -98,8 +107,13 @@ def _fit(args: Namespace) -> None:
     from fastflow.faircal.format import check_destination
 
     check_destination(args.out, args.overwrite, _files_read(args))
-    calibrator = _methods(args, [args.method])[args.method].set_params(fpr=args.fpr)
+    name = args.method or "faircal"
+    calibrator = _methods(args, [name])[name].set_params(fpr=args.fpr)
+    if args.pairs and name == "baseline":
+        refuse_unused(args, "on baseline with listed pairs", "seed")
     found, listed = _labelled(args, folds=1)
+    if not calibrator.needs_groups:
+        refuse_unused(args, f"on {name}, which uses no groups", "group")
     with naming_images(found):
         calibrator.fit(found.vectors, listed.pairs, listed.same, listed.groups)
     calibrator.save(args.out, overwrite=args.overwrite)
@@ -124,16 +138,23 @@ def _evaluate(args: Namespace) -> None:
     else:
         methods = _methods(args, args.method or list(METHODS))
     found, listed = _labelled(args, folds=1 if args.calibrator else FOLDS)
+    if args.pairs and args.calibrator:
+        refuse_unused(args, "on --calibrator with listed pairs", "seed")
+    elif args.pairs and listed.folds is not None and not any(map(_is_random, methods.values())):
+        refuse_unused(args, f"on {' or '.join(methods)} with listed folds", "seed")
+    for name in args.method or ():
+        if methods[name].needs_groups and listed.groups is None:
+            raise ValueError(f"--method {name} needs groups, and these pairs have none")
     with naming_images(found):
         report = faircal.evaluate(
             found.vectors,
             listed.pairs,
             listed.same,
             groups=listed.groups,
-            folds=listed.folds,
+            folds=None if args.calibrator else listed.folds,
             methods=methods,
             refit=not args.calibrator,
-            seed=args.seed,
+            **given(args, "seed"),
         )
     if args.out:
         report.save(args.out, overwrite=args.overwrite)
@@ -151,12 +172,16 @@ def _score(args: Namespace) -> None:
 
     if bool(args.pairs) == bool(args.gallery):
         raise ValueError("give either files of pairs or --gallery")
-    if args.pairs and (args.top or args.gallery_names):
-        raise ValueError("--top and --gallery-names have no effect without --gallery")
+    if args.pairs:
+        refuse_unused(args, "without --gallery", "top", "gallery_names")
+    else:
+        refuse_unused(args, "without files of pairs", "group")
     if args.out:
         check_output(args.out, args.overwrite, _files_read(args))
     write = args.out and writers.writer_for(args.out)
     calibrator = faircal.load(args.calibrator, device=pick_device(args))
+    if not calibrator.needs_groups:
+        refuse_unused(args, f"on {calibrator.method}, which uses no groups", "group")
     if args.fpr is not None:
         calibrator.set_threshold(args.fpr)
     found = faircal.read_embeddings(args.embeddings, args.names)
@@ -185,10 +210,16 @@ def _methods(args: Namespace, names: Sequence[str]) -> dict[str, "Calibrator"]:
             raise ValueError(f"--{name} has no effect on {' or '.join(names) or '--calibrator'}")
     if args.bins and args.calibration != "binning":
         raise ValueError("--bins has no effect without --calibration binning")
-    options |= {"random_state": args.seed, "device": pick_device(args)}
+    options |= {"random_state": args.seed or 0, "device": pick_device(args)}
     for method in methods.values():
         method.set_params(**{name: options[name] for name in options.keys() & method.get_params()})
     return methods
+
+
+def _is_random(method: "Calibrator") -> bool:
+    """Whether its probabilities depend on its seed, through k-means or the choice of a strength."""
+    options = method.get_params()
+    return "clusters" in options or options.get("strength") == "auto"
 
 
 def _labelled(args: Namespace, folds: int) -> tuple["Embeddings", "Pairs"]:
@@ -206,4 +237,4 @@ def _labelled(args: Namespace, folds: int) -> tuple["Embeddings", "Pairs"]:
         raise ValueError("--group and --identity name columns, and there is no table")
     elif args.identities:
         found = found.by_folder()
-    return found, pairs_for(found, folds=folds, seed=args.seed)
+    return found, pairs_for(found, folds=folds, **given(args, "seed"))

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help=common.MODEL)
     add("inputs", type=Path, nargs="+", metavar="input", help="image files, folders or tables")
-    add("--out", type=Path, metavar="FILE", help="a .csv or .parquet (default: standard output)")
+    add("--out", type=Path, metavar="FILE", help=".csv, .tsv or .parquet (default: CSV on stdout)")
     add(
         "--ray",
         nargs="?",
@@ -31,6 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from tqdm.auto import tqdm
 
+    if not args.out:
+        common.refuse_unused(args, "without --out", "overwrite")
     placement = {"address": args.ray or None, "device": common.named_device(args)}
     ray = args.ray is not None and placement
     model = fastflow.load(args.model, device="cpu" if ray else common.pick_device(args))

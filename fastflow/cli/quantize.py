@@ -21,10 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     model = fastflow.load(args.model)
-    out = common.destination(args, "an int8 form" if model.quantised else None)
+    save = common.save_in(args, model, "an int8 form" if model.quantised else None)
     where = common.given(args, "label", "file", "root", groups="group")
     moved = fastflow.quantize(model, args.data, progress=not args.quiet, **where)
-    model.save(out, overwrite=True)
+    out = save()
     shown = dict.fromkeys(("float32", "int8", "unchanged"), "{:.1%}".format)
     shown["change"] = "{:+.1%}".format
     print("Accuracy, and the share of labels that int8 leaves unchanged:")

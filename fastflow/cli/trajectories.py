@@ -4,17 +4,30 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import fastflow
-from fastflow.cli.common import count
+from fastflow.cli.common import Once, count
 
 SUMMARY = "plot an image's paths from noise to label"
+SUFFIXES = (
+    ".png",
+    ".svg",
+    ".pdf",
+    ".jpg",
+    ".jpeg",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".eps",
+    ".ps",
+    ".svgz",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", type=Path, nargs="+", metavar="model", help="saved models, one for each panel")
+    add("models", nargs="+", metavar="model", help="saved models, one for each panel")
     add("--image", type=Path, required=True, metavar="FILE")
     add("--out", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf")
-    add("--label", metavar="ATTRIBUTE", help="default: the model's first")
+    add("--label", action=Once, metavar="ATTRIBUTE", help="default: the model's first")
     add("-n", "--n", type=count, default=20, help="draws (default: 20)")
     add("--solver", default="heun", choices=["euler", "heun"], help="default: heun")
     add("--steps", type=count, default=18, help="default: 18")
@@ -23,14 +36,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from fastflow.common.files import atomic, refuse_existing
+    from fastflow.common.files import atomic, check_output, check_suffix
 
-    if not args.overwrite:
-        refuse_existing(args.out, str(args.out))
+    models = list(map(fastflow.load, args.models))
+    read = [args.image, *(path for model in models for path in model.files)]
+    check_output(args.out, args.overwrite, read)
+    suffix = check_suffix(args.out, SUFFIXES)
     options = {"solver": args.solver, "steps": args.steps, "seed": args.seed}
-    models = map(fastflow.load, args.models)
     paths = [fastflow.trajectories(model, [args.image], args.n, **options) for model in models]
     figure = fastflow.plot_trajectories(paths, attribute=args.label)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(args.out) as draft:
-        figure.savefig(draft, format=args.out.suffix.lstrip(".") or "png")
+    with atomic(args.out, args.overwrite) as draft:
+        figure.savefig(draft, format=suffix[1:])

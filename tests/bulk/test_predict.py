@@ -17,6 +17,7 @@ import fastflow
 from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk.journal import journal_for
 from fastflow.classifier import features
+from fastflow.inputs import images
 from tests.engines.test_engines import wrap
 from tests.models import TinyNet, tiny_model
 
@@ -90,7 +91,7 @@ def test_after_a_kill_or_a_full_disk_the_old_output_stands_and_a_rerun_resumes(j
         try:
             job(overwrite=True)
         except OSError as error:
-            os._exit(error.errno)
+            os._exit(error.errno if error.filename == str(job.out) else 0)
 
     assert in_a_child(fail) == (-signal.SIGXFSZ if killed else errno.EFBIG)
     assert job.out.read_text() == "earlier"
@@ -118,13 +119,63 @@ def test_a_rerun_redoes_only_what_failed_or_changed(job):
     assert list(job.out.parent.iterdir()) == [job.out]
 
 
-@pytest.mark.parametrize("change", ["weights", "options"])
-def test_another_job_does_not_take_up_the_rows(job, change):
+@pytest.mark.parametrize("change", ["weights", "options", "layer", "hook", "code", "decoding"])
+def test_another_job_does_not_take_up_the_rows(job, change, monkeypatch):
     kill_at_the_end(job)
+    classifier = job.model.classifier
+    forward, read = type(classifier).forward, images.read_image
     if change == "weights":
         job.model.head.temperature.mul_(2)
+    elif change == "layer":  # which the few images that are compared would not show
+        classifier.limit = torch.nn.Hardtanh(-99, 99)
+    elif change == "hook":
+        classifier.register_forward_pre_hook(lambda _, inputs: inputs[0] * 1.001)
+    elif change == "code":
+        monkeypatch.setattr(type(classifier), "forward", lambda own, x: forward(own, x.flip(1)))
+    elif change == "decoding":
+        monkeypatch.setattr(images, "read_image", lambda *given: read(*given) // 2)
     job(n=7 if change == "options" else None)
     assert len(job.asked[-1]) == 66
+
+
+def test_the_journal_is_private_and_lies_beside_a_links_target(job, tmp_path):
+    (link := tmp_path / "link.csv").symlink_to(job.out)
+    with journal_for(link, "other", []), pytest.raises(FileExistsError, match="another"):
+        job()
+    kill_at_the_end(job)
+    assert job.out.with_name(".p.csv.journal").stat().st_mode & 0o077 == 0
+    job(link)
+    assert len(job.asked[-1]) == 1 and link.is_symlink()
+
+
+def test_a_fork_does_not_keep_a_killed_job_locked(job):
+    wait, release = os.pipe()
+
+    def work():
+        with journal_for(job.out, "other", []):
+            started, start = os.pipe()
+            if not os.fork():
+                os.write(start, b".")
+                os.read(wait, 1)
+                os._exit(0)
+            os.read(started, 1)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if not (pid := os.fork()):
+        work()
+    os.waitpid(pid, 0)
+    try:
+        assert len(job()) == 1
+    finally:
+        os.write(release, b".")
+
+
+def test_the_suffix_decides_the_format(job):
+    job(job.out.with_suffix(".TSV"))
+    job(job.out.with_suffix(".pq"))
+    tabs = pd.read_csv(job.out.with_suffix(".TSV"), sep="\t")
+    for found in (tabs, pd.read_parquet(job.out.with_suffix(".pq"))):
+        pd.testing.assert_frame_equal(found, job.expected, atol=2e-4)
 
 
 def test_two_writers_and_unasked_overwrites_are_refused(job):
