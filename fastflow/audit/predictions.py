@@ -1,5 +1,6 @@
 """`evaluate_predictions`: audits a table of any system's predictions."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +14,14 @@ from fastflow.audit.section import Auditor, named_sets
 from fastflow.audit.tally import Predictions
 from fastflow.common.labels import find_classes, listed, match_labels, spelling
 from fastflow.common.thresholds import COVERAGE
-from fastflow.inputs.tables import FILE_COLUMNS, Table, plain_path, read_table, unescape
+from fastflow.inputs import splits
+from fastflow.inputs.locate import Endings, check_distinct, plain_path
+from fastflow.inputs.one_hot import from_one_hot
+from fastflow.inputs.splits import Split
+from fastflow.inputs.tables import IMAGE_COLUMNS, Table, column_key, is_text, read_table, unescape
 
 MAX_CLASSES = 1000
+MAX_ROUNDED_AWAY = 0.1  # of a row's probabilities, however many there are
 PREDICTION_COLUMNS = ("prediction", "predicted", "pred", "y_pred", "label")
 
 
@@ -28,6 +34,8 @@ def evaluate_predictions(
     prediction: str | None = None,
     probability: str | None = None,
     file: str | None = None,
+    encoding: str | None = None,
+    split: Split = None,
     positive: str | None = None,
     coverage: float = COVERAGE,
     resamples: int = 1000,
@@ -43,41 +51,83 @@ def evaluate_predictions(
         label: The column of true labels.
         prediction: The column of predicted classes, if it has no usual name.
         probability: For two classes, a column with the probability of `positive`.
+        file: The column of files in either table, or in both, if it has no usual name.
+        split: For labels that have a column of splits: by default test, or else val.
     """
     auditor = Auditor(positive, coverage, resamples)
     names = [groups] if isinstance(groups, str) else list(groups)
-    table = read_table(predictions, [label] if data is None else [file] if file else FILE_COLUMNS)
-    sections = []
-    for name, source in named_sets(predictions if data is None else data).items():
-        labels = table if data is None else read_table(source, [label])
-        answers = table if data is None else table.select(_join(table, labels, file))
-        truth = labels.column(label)
+    if file and data is None:
+        raise ValueError("file= (--file) has no effect without a table of labels to join")
+    sets = named_sets(predictions if data is None else data)
+    if encoding and not any(map(is_text, [predictions, *sets.values()])):
+        raise ValueError("encoding= (--encoding) has no effect without a table in a text file")
+    keys = [label] if data is None else [*filter(None, [file]), *IMAGE_COLUMNS]
+    spare = [prediction] if prediction else PREDICTION_COLUMNS
+    table = read_table(predictions, keys, encoding=encoding, otherwise=spare)
+    sections, has_splits = [], False
+    for name, source in sets.items():
+        labels, notes = table, []
+        if data is not None:
+            labels = read_table(source, [label], encoding=encoding, otherwise=keys)
+        if cells := labels.splits([label, *names]):
+            found, has_splits = list(dict.fromkeys(cells)), True
+            chosen = splits.choose(found, split, ("test", "val"), labels.source)
+            if split is None:
+                splits.announce(found, {"using": chosen}, labels.source)
+            if len(chosen) < len(found):
+                labels = labels.select([row for row, own in enumerate(cells) if own in chosen])
+                notes.append(f"These rows are the split {listed(chosen)}.")
+        answers = labels if data is None else table.select(_join(table, labels, file))
+        taken = [label, *names] if data is None else []
+        if labels.find(label):
+            truth = labels.column(label)
+        else:
+            known = _Reader(answers, label, taken, []).known(prediction)
+            truth = from_one_hot(labels, label, known, names)
         rows = [row for row, cell in enumerate(truth) if cell]
         if not rows:
             raise ValueError(f"{labels.source} has no label in {label!r}")
         if len(rows) < len(truth):
             labels, answers = labels.select(rows), answers.select(rows)
-        taken = [label, *names] if data is None else []
-        reader = _Reader(answers, label, taken, labels.column(label))
+        reader = _Reader(answers, label, taken, list(filter(None, truth)))
         classes, system = reader.read(prediction, probability, auditor)
+        if coverage != COVERAGE and (system.accepted is not None or system.score is None):
+            why = "says what is accepted" if system.accepted is not None else "has no probabilities"
+            raise ValueError(f"coverage has no effect, as {table.source} {why}")
         predicted = next((key for key in names if spelling(key) == spelling(label)), label)
         grouped = Groups({key: labels.column(key) for key in names}, len(rows), predicted)
         sections.append(auditor.section(name, label, classes, {"predictions": system}, grouped))
-        sections[-1].notes.extend(reader.notes)
+        sections[-1].notes.extend(notes + reader.notes)
         if unlabelled := len(truth) - len(rows):
             sections[-1].notes.append(f"{unlabelled} rows have no label and are left out.")
+    if split is not None and not has_splits:
+        raise ValueError("split= (--split) has no effect without a column of splits")
     return Report(sections, {"resamples": resamples})
 
 
 def _join(predictions: Table, labels: Table, file: str | None) -> list[int]:
     """The row of `predictions` for each row of `labels`."""
-    own, wanted = (
-        [plain_path(unescape(cell)) for cell in table.files(file)]
-        for table in (predictions, labels)
-    )
+
+    def files(table: Table, other: Table) -> list[str]:
+        theirs = file and other.find(file) and not table.find(file)
+        return [plain_path(unescape(cell)) for cell in table.files(None if theirs else file)]
+
+    own, wanted = files(predictions, labels), files(labels, predictions)
     if repeated := [name for name, count in Counter(own).items() if count > 1]:
         raise ValueError(f"{predictions.source} has several rows for {listed(repeated, 3)}")
     index = {name: row for row, name in enumerate(own)}
+    if not any(name in index for name in wanted):  # one has ids, or paths on another machine
+        endings = Endings(own)
+        for name in wanted:
+            if len(rows := endings.find(name)) > 1:
+                raise ValueError(
+                    f"{labels.source} names {name!r}, which fits several rows of "
+                    f"{predictions.source}: {listed([own[row] for row in rows], 3)}"
+                )
+            if rows:
+                index[name] = rows[0]
+        matched = (own[index[name]] if name in index else None for name in wanted)
+        check_distinct(wanted, matched, labels.source, "prediction for")
     if missing := [name for name in wanted if name not in index]:
         raise ValueError(
             f"{predictions.source} has no row for {len(missing)} files of {labels.source}, such as "
@@ -92,20 +142,30 @@ class _Reader:
     def __init__(self, table: Table, label: str, taken: Sequence[str], truth: list[str]) -> None:
         self.table, self.truth = table, truth
         self.notes: list[str] = []
-        self.free = [name for name in table.header if spelling(name) not in map(spelling, taken)]
+        self.free = [name for name in table.header if name not in table.find(*taken)]
         # `fastflow predict` puts an attribute's name before its columns when there are several.
-        self.prefix = f"{label}_" if f"{label}_label" in self.free else ""
+        self.prefix = f"{label}_" if table.find(f"{label}_label") else ""
+        start = re.compile(
+            re.sub(r"(\\ |_)+", "[ _]+", re.escape(f"{self.prefix}p_")), re.IGNORECASE
+        )
+        # The class of each column of probabilities.
+        self.columns = {own: own[m.end() :] for own in self.free if (m := start.match(own))}
 
     def find(self, *names: str) -> str | None:
-        keys = [spelling(self.prefix + name) for name in names]
-        return next((name for key in keys for name in self.free if spelling(name) == key), None)
+        keys = [column_key(self.prefix + name) for name in names]
+        return next((name for key in keys for name in self.free if column_key(name) == key), None)
+
+    def known(self, prediction: str | None) -> list[str]:
+        """The classes that the predictions name."""
+        prediction = prediction or self.find(*PREDICTION_COLUMNS)
+        said = self.table.codes(prediction)[1] if prediction else []
+        return list(dict.fromkeys([*self.columns.values(), *said]))
 
     def read(
         self, prediction: str | None, probability: str | None, auditor: Auditor
     ) -> tuple[list[str], Predictions]:
-        table, start = self.table, f"{self.prefix}p_"
+        table, columns = self.table, list(self.columns)
         chosen, prediction = prediction, prediction or self.find(*PREDICTION_COLUMNS)
-        columns = [name for name in self.free if name.lower().startswith(start.lower())]
         if not (prediction or probability or columns):
             raise ValueError(
                 f"cannot find the predictions in {table.source}: name their column with "
@@ -113,13 +173,13 @@ class _Reader:
             )
         cells = table.column(prediction, filled=True) if prediction else []
         cells = list(map(unescape, cells)) if "'" in {cell[0] for cell in set(cells)} else cells
-        classes = [name[len(start) :] for name in columns]
+        classes = list(self.columns.values())
         probs = None
         if probability or len(columns) < 2:
             classes = find_classes(self.truth + cells)
             self.check_classes(classes, cells)
             if column := probability or next(iter(columns), None):
-                name = auditor.positive if probability else column[len(start) :]
+                name = auditor.positive if probability else self.columns[column]
                 if len(classes) != 2 or name is None:
                     raise ValueError(
                         f"one probability, {column!r}, needs two classes and positive="
@@ -130,7 +190,8 @@ class _Reader:
         else:
             probs = np.stack([self.probabilities(column) for column in columns], axis=1)
             # Each may have been rounded to two places.
-            if (off := np.abs(probs.sum(axis=1) - 1) > 0.011 + 0.002 * len(columns)).any():
+            slack = min(0.011 + 0.002 * len(columns), MAX_ROUNDED_AWAY)
+            if (off := np.abs(probs.sum(axis=1) - 1) > slack).any():
                 raise ValueError(f"{table.where(off)}: the probabilities do not add up to 1")
 
         truth = np.array(match_labels(self.truth, classes))

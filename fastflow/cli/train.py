@@ -10,6 +10,16 @@ from fastflow.cli.common import count
 
 SUMMARY = "train a classifier and a head, or a head for your classifier"
 CHECKPOINTS = "fastflow-checkpoints"  # in --out, until the model is saved
+EXPORTED = (".onnx", ".pt2")
+# The flag of each of `fit`'s options that only some runs use.
+FLAGS = {
+    "steps": "head_steps",
+    "epochs": "finetune_epochs",
+    "classifier_epochs": "epochs",
+    "classifier_lr": "lr",
+    **{name: name for name in ("finetune_lr", "lora_rank", "mixed_precision", "micro_batch")},
+    **{name: name for name in ("augment", "flip")},
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,7 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", type=Path, help=common.DATA)
     add("--out", type=Path, required=True, metavar="FOLDER", help="where to save the model")
     add("--label", action="append", metavar="COLUMN", help="the labels; repeat for each attribute")
-    add("--val", type=Path, help="held-out images, like data (default: 15%% of data)")
+    add("--val", type=Path, help="held-out images, like data (default: its val, or 15%%)")
+    add("--split", action="append", metavar="NAME", help="to train on, or all (default: train)")
+    add("--val-split", action="append", metavar="NAME", help="to validate on (default: val)")
     add("--subject", metavar="COLUMN", help="keep each subject's images on one side of that split")
     add("--classes", nargs="+", action="append", metavar="NAME", help="in the order of the logits")
     common.add_input_arguments(parser)
@@ -27,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--backbone",
         default="resnet18.a1_in1k",
-        help="of timm, torchvision:NAME, or a transformers id or folder (default: %(default)s)",
+        help="of timm, torchvision:NAME, a transformers id or folder, or a .onnx or .pt2 file "
+        "(default: %(default)s)",
     )
     start = group.add_mutually_exclusive_group().add_argument
     start("--linear-probe", action="store_true", help="train only its last layer")
@@ -70,27 +83,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     import logging
-    import tempfile
 
     from fastflow.common.labels import find_classes, listed
-    from fastflow.inputs.datasets import LabelledImages, read_labelled_files
+    from fastflow.inputs.exports import Reader
     from fastflow.model.backbones import create_model
     from fastflow.model.format import check_destination
     from fastflow.training import parallel
+    from fastflow.training.split import read_sets
 
     labels = args.label or ["label"]
     _check_flags(args, labels)
     check_destination(args.out, args.overwrite)
-    # A folder that cannot be written should fail now, not after the training.
-    tempfile.TemporaryFile(dir=next(p for p in (args.out, *args.out.parents) if p.exists())).close()
     device = common.pick_device(args)
-    columns = [*labels, *filter(None, [args.subject])]
-    train = read_labelled_files(args.data, columns, args.file, args.root)
-    val = args.val and read_labelled_files(args.val, columns, args.file, args.root)
+    known = dict(zip(labels, args.classes or [[]] * len(labels), strict=True))
+    where = common.given(args, "file", "root", "encoding", "split")
+    reader = Reader(known, None, [args.subject] * bool(args.subject), **where)
+    train, val = read_sets(reader, args.data, args.val, args.val_split)
+    if val is None and (trained := _trained(args)):
+        raise ValueError(
+            f"{trained} needs --val, with images that the classifier was not trained on: on "
+            "others it seems surer than it is, and the temperature would be fitted to that"
+        )
     classes = args.classes or [find_classes(train.columns[label]) for label in labels]
     attributes = dict(zip(labels, classes, strict=True))
     for files in filter(None, (train, val)):
-        files.labels(attributes, labels)  # a wrong one should not wait for a download
+        files.labels(attributes)  # a wrong one should not wait for a download
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     model = create_model(
@@ -99,6 +116,7 @@ def run(args: Namespace) -> None:
         pretrained=not args.from_scratch,
         anchored=not (args.no_anchor or args.preset),
         progress=not args.quiet,
+        **({"probe": True} if _is_exported(args) and args.linear_probe else {}),
         **common.given(args, "weights", "size", "resize", "mean", "std"),
         **common.given(args, "method", "conditioning", "seed"),
     ).to(device)
@@ -110,33 +128,54 @@ def run(args: Namespace) -> None:
         model,
         train,
         val,
-        train_classifier=not (args.weights or args.linear_probe),
-        classifier_epochs=args.epochs,
+        train_classifier=_trains_classifier(args),
         checkpoint_dir=args.out / CHECKPOINTS,
         progress=not args.quiet,
-        **common.given(args, "subject", "linear_probe", "finetune", "finetune_lr", "lora_rank"),
-        **common.given(args, "preset", "focus", "augment", "flip", "mixed_precision"),
-        **common.given(args, "batch_size", "micro_batch", "workers", "seed", "logs"),
-        **common.given(args, steps="head_steps", epochs="finetune_epochs", classifier_lr="lr"),
+        **common.given(args, "subject", "linear_probe", "finetune", "preset", "workers", "seed"),
+        **common.given(args, "focus", "batch_size", "logs", **FLAGS),
     )
     if parallel.is_main():
         model.save(args.out, overwrite=args.overwrite)
         shutil.rmtree(args.out / CHECKPOINTS, ignore_errors=True)
-        held_out = LabelledImages(val or train.select(report.val_rows), attributes).source
+        held_out = val or train.select(report.val_rows)
         _print_scores(fastflow.evaluate(model, held_out, resamples=2, progress=False))
         print(f"saved to {args.out}")
 
 
+def _is_exported(args: Namespace) -> bool:
+    return Path(args.backbone).suffix.lower() in EXPORTED
+
+
+def _trained(args: Namespace) -> str | None:
+    """The flag that brings a classifier which already knows the labels."""
+    if _is_exported(args) and not args.linear_probe:
+        return f"--backbone {args.backbone}"
+    return "--weights" if args.weights else None
+
+
+def _trains_classifier(args: Namespace) -> bool:
+    return not (_trained(args) or args.linear_probe)
+
+
 def _check_flags(args: Namespace, labels: list[str]) -> None:
-    if args.weights and not args.classes:
-        raise ValueError("--weights needs --classes, in the order of the classifier's logits")
+    from fastflow.training.settings import idle_options
+
+    if _is_exported(args):
+        for name in ("weights", "from_scratch", "finetune"):
+            if getattr(args, name):
+                raise ValueError(
+                    f"--{name.replace('_', '-')} cannot apply to {args.backbone}: an exported "
+                    "classifier keeps its weights"
+                )
+    if (trained := _trained(args)) and not args.classes:
+        raise ValueError(f"{trained} needs --classes, in the order of the classifier's logits")
     if len(set(labels)) != len(labels) or (args.classes and len(args.classes) != len(labels)):
         raise ValueError(
             "give each --label once, and --classes once for each of them or not at all"
         )
     # An option for a stage that will not run is a mistake that should not pass in silence.
     unused = {
-        ("epochs", "lr"): (args.weights or args.linear_probe, "with --weights or --linear-probe"),
+        ("epochs", "lr"): (not _trains_classifier(args), f"with {trained or '--linear-probe'}"),
         ("finetune_epochs", "finetune_lr"): (not args.finetune, "without --finetune"),
         ("head_steps",): (args.finetune, "with --finetune: use --finetune-epochs"),
         ("lora_rank",): (args.finetune != "lora", "without --finetune lora"),
@@ -144,6 +183,9 @@ def _check_flags(args: Namespace, labels: list[str]) -> None:
     for names, (idle, reason) in unused.items():
         for name in common.given(args, *names) if idle else ():
             raise ValueError(f"--{name.replace('_', '-')} has no effect {reason}")
+    options = common.given(args, **FLAGS)
+    for name, why in idle_options(options, _trains_classifier(args), args.finetune, probes=True):
+        raise ValueError(f"--{FLAGS[name].replace('_', '-')} has no effect {why}")
 
 
 def _print_scores(report: "fastflow.Report") -> None:

@@ -9,6 +9,7 @@ from decimal import Decimal, InvalidOperation
 from fastflow.common.checks import MAX_STATE
 
 Classes = Sequence[object] | Mapping[str, Sequence[object]]
+Attributes = Mapping[str, Sequence[str]]
 
 
 def name_attributes(classes: Classes) -> dict[str, list[str]]:
@@ -65,7 +66,29 @@ def match_labels(labels: Sequence[str], classes: Sequence[str]) -> list[int]:
     return [known[label] for label in labels]
 
 
+def label_names(label: str | Sequence[str] | None, attributes: Attributes) -> list[str]:
+    if hasattr(label, "iloc"):
+        raise TypeError("label= names columns: add the values to the table, with table.assign")
+    return [label] if isinstance(label, str) else list(attributes if label is None else label)
+
+
+def label_columns(label: str | Sequence[str] | None, attributes: Attributes) -> list[str]:
+    """The column of each attribute, in the model's order."""
+    names = label_names(label, attributes)
+    if len(names) != len(attributes):
+        raise ValueError(f"label= needs one column for each of {listed(list(attributes))}")
+    if set(names) == set(attributes):
+        return list(attributes)
+    # A column that is named after an attribute is that attribute's, wherever it stands.
+    own = [next((n for n in names if spelling(n) == spelling(key)), None) for key in attributes]
+    others = iter(name for name in names if name not in own)
+    return [name or next(others, names[i]) for i, name in enumerate(own)]
+
+
 def listed(items: Sequence[object], most: int = 10) -> str:
     """A short list for an error message."""
-    shown = ", ".join(repr(str(item)) for item in items[:most])
+    texts = map(str, items[:most])  # a long one may be an image, written out
+    shown = ", ".join(
+        repr(t) if len(t) <= 255 else f"a text of {len(t):,} characters" for t in texts
+    )
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

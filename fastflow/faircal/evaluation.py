@@ -11,7 +11,7 @@ from fastflow.audit.groups import EVERYONE, code_groups
 from fastflow.common.checks import check_limit
 from fastflow.common.labels import listed
 from fastflow.faircal.base import Calibrator
-from fastflow.faircal.groups import side_groups
+from fastflow.faircal.groups import by_index, side_groups
 from fastflow.faircal.measures import MIXED
 from fastflow.faircal.methods import METHODS
 from fastflow.faircal.pairing import deal, linked
@@ -43,6 +43,7 @@ def evaluate(
             are left out where there are no groups.
         refit: False takes fitted calibrators as they are, and scores every pair.
     """
+    same, groups, folds = by_index(embeddings, pairs, same=same, groups=groups, folds=folds)
     matrix = as_matrix(embeddings)
     pairs = as_pairs(pairs, len(matrix))
     same = as_same(same, len(pairs))

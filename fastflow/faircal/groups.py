@@ -6,6 +6,21 @@ import numpy as np
 
 from fastflow.audit.groups import MAX_GROUPS, code_groups
 from fastflow.common.checks import check_limit
+from fastflow.inputs.series import aligned, index_of
+
+
+def by_index(embeddings: Any, pairs: Any, **given: Any) -> list[Any]:
+    """What is given for each pair or each image, with a Series matched to those by its index."""
+
+    def match(name: str, values: Any) -> Any:
+        if index_of(values) is None:
+            return values
+        per_image = name == "groups" and values.ndim == 1 and len(values) != len(pairs)
+        if per_image and (index_of(embeddings) is not None or len(values) == len(embeddings)):
+            return aligned(values, index_of(embeddings), name)
+        return aligned(values, index_of(pairs), name)
+
+    return [match(name, values) for name, values in given.items()]
 
 
 def side_groups(groups: Any, pairs: np.ndarray, images: int) -> tuple[np.ndarray, list[str]]:

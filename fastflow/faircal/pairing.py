@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from fastflow.common.arrays import as_array
 from fastflow.common.checks import check_limit, positive_integer
 from fastflow.faircal.vectors import MAX_PAIRS
+from fastflow.inputs.series import aligned
 
 MATCHES_EACH = 300  # all the pairs of 25 images. More would let a few people outweigh the rest.
 IMPOSTORS_PER_MATCH = 3
@@ -37,7 +38,7 @@ def make_pairs(
         folds: No identity is in two folds, and no pair joins two.
         impostors: How many to draw: by default 3 for each match and at least 100,000, or all.
     """
-    given = as_array(identities)
+    given = as_array(aligned(identities, None, "identities"))
     if given.ndim != 1 or not len(given):
         raise ValueError(f"identities has shape {list(given.shape)}: give one for each image")
     codes, names = pd.factorize(given)

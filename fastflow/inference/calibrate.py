@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from fastflow.common import thresholds
+from fastflow.common.files import Location
 from fastflow.common.thresholds import COVERAGE, Calibration
 from fastflow.inference.digests import MAX_SHARED
 from fastflow.inference.job import Job, require_model
 from fastflow.inference.labelled import observe
-from fastflow.inputs.datasets import Location
+from fastflow.inputs.exports import Reader
+from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.sampler.options import Options
 from fastflow.sampler.scores import FROM_DRAWS, check_score
+
+DELTA = 0.05
 
 
 def calibrate(
@@ -25,9 +29,11 @@ def calibrate(
     label: str | Sequence[str] | None = None,
     file: str | None = None,
     root: Location | None = None,
+    encoding: str | None = None,
+    split: Split = None,
     coverage: float | None = None,
     risk: float | None = None,
-    delta: float = 0.05,
+    delta: float = DELTA,
     score: str = "confidence",
     n: int = 100,
     solver: str | None = None,
@@ -40,6 +46,7 @@ def calibrate(
 
     Args:
         data: Labelled images as for `fit`, or (features, logits, labels).
+        split: For data that has splits: by default val.
         coverage: The share of images to accept: 0.94 unless `risk` is given.
         risk, delta: With probability 1 − `delta`, at most `risk` of the accepted predictions on
             images like these are wrong. That holds overall, not for each group, and needs data
@@ -52,6 +59,8 @@ def calibrate(
     check_score(score)
     if risk is not None and coverage is not None:
         raise ValueError("give coverage or risk, not both")
+    if risk is None and delta != DELTA:
+        raise ValueError("delta has no effect without risk")
     target = {"risk": risk, "delta": delta} if risk is not None else {}
     target = target or {"coverage": COVERAGE if coverage is None else coverage}
     for name, value in target.items():
@@ -62,7 +71,10 @@ def calibrate(
     options = Options.resolve(require_model(model).method, None, n, solver, steps, seed)
     job = Job(model, *options, precision=precision)
 
-    seen = observe(job, data, label, file, root, progress=progress)
+    reader = Reader(model.attributes, label, file=file, root=root, encoding=encoding, split=split)
+    data = reader.read(data)
+    reader.refuse_unused()
+    seen = observe(job, data, progress=progress)
     # val is fair for a coverage, which uses no label. Training images look surer than new ones.
     used = seen.among(model, ["train", "val"] if risk is not None else ["train"])
     if used.any():

@@ -13,13 +13,15 @@ from fastflow.audit.groups import Groups
 from fastflow.audit.report import Report
 from fastflow.audit.section import Auditor, Section, named_sets
 from fastflow.audit.tally import Predictions
-from fastflow.common.labels import listed, spelling
+from fastflow.common.files import Location
+from fastflow.common.labels import Attributes, label_names, listed, spelling
 from fastflow.common.thresholds import COVERAGE
 from fastflow.head.network import is_untrained
 from fastflow.inference.job import Job
-from fastflow.inference.labelled import GroupColumns, Observed, observe, with_groups
-from fastflow.inputs.datasets import Attributes, Location, label_columns
+from fastflow.inference.labelled import GroupColumns, Observed, group_cells, group_columns, observe
+from fastflow.inputs.exports import LabelledFiles, Reader
 from fastflow.inputs.images import read_batch
+from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.sampler.result import Result
 
@@ -34,6 +36,8 @@ def evaluate(
     groups: GroupColumns = (),
     file: str | None = None,
     root: Location | None = None,
+    encoding: str | None = None,
+    split: Split = None,
     positive: str | Mapping[str, str] | None = None,
     coverage: float = COVERAGE,
     resamples: int = 1000,
@@ -48,6 +52,7 @@ def evaluate(
             a dict of them by name, or a list of paths.
         label: The columns of labels. With several attributes, it may name some of them.
         groups: A table's columns to group by, or a dict with each image's value of each.
+        split: For data that has splits: by default test, or else val.
         positive: The class for parity and equal opportunity, or a dict of them by attribute. By
             default the second of two, or the worst of more.
         coverage: The share to accept, for a model that has no threshold.
@@ -56,18 +61,34 @@ def evaluate(
     """
     auditor = Auditor(positive, coverage, resamples)
     attributes = audited(model, label)
-    columns = label_columns(label, attributes)
-    if isinstance(positive, Mapping) and (unknown := sorted(positive.keys() - model.attributes)):
+    where: dict[str, Any] = {"file": file, "root": root, "encoding": encoding, "split": split}
+    reader = Reader(attributes, label, group_columns(groups), **where)
+    columns = reader.label
+    if isinstance(positive, Mapping) and (unknown := sorted(positive.keys() - attributes)):
         raise ValueError(
-            f"positive= names {listed(unknown)}, and the model has {listed([*model.attributes])}"
+            f"positive= names {listed(unknown)}, and the report is on {listed([*attributes])}"
         )
+    if "keep_draws" in options:
+        raise ValueError("keep_draws has no effect on a report")
+    if thumbnails < 0:
+        raise ValueError(f"thumbnails must be zero or more, not {thumbnails}")
     for attribute, classes in attributes.items():
         auditor.positive_class(attribute, classes)
     # Every table is read first, so that a mistake in the last does not wait for the others.
-    sets = {n: with_groups(d, columns, groups, file, root) for n, d in named_sets(data).items()}
+    sources = {name: reader.read(own, ("test", "val")) for name, own in named_sets(data).items()}
+    sets = {name: (own, group_cells(own, groups)) for name, own in sources.items()}
+    # With no table, it still picks attributes, or says which of the groups is the label.
+    if set(map(spelling, columns)) <= set(map(spelling, [*attributes, *map(str, groups)])):
+        reader.unused.discard("label")
+    reader.refuse_unused()
     sections, job = [], Job(model, **options)
+    if coverage != COVERAGE and not isinstance(job.decision, str):
+        raise ValueError(
+            "coverage has no effect, as the model's threshold decides what is accepted: the "
+            "report's curves have every other coverage"
+        )
     for name, (source, cells) in sets.items():
-        seen = observe(job, source, columns, file, root, progress=progress, attributes=attributes)
+        seen = observe(job, source, progress=progress, attributes=attributes)
         seen.check_groups(cells)
         result = job(seen.features, seen.logits)
         for i, (attribute, column) in enumerate(zip(attributes, columns, strict=True)):
@@ -80,6 +101,8 @@ def evaluate(
             grouped = Groups(known, len(rows), predicted)
             section = auditor.section(name, attribute, attributes[attribute], systems, grouped)
             section.notes.extend(_notes(model, seen, len(rows)))
+            if isinstance(source, LabelledFiles) and source.splits:
+                section.notes.append(f"These images are the split {listed(source.splits)}.")
             _add_thumbnails(section, model, seen, systems["head"], rows, thumbnails)
             sections.append(section)
     made = seen.runner.sign(result.provenance) if seen.runner else result.provenance
@@ -93,7 +116,7 @@ def evaluate(
 
 
 def audited(model: Model, label: str | Sequence[str] | None) -> Attributes:
-    names = [label] if isinstance(label, str) else list(label or model.attributes)
+    names = label_names(label, model.attributes)
     spelt = set(map(spelling, names))
     some = {name: classes for name, classes in model.attributes.items() if spelling(name) in spelt}
     return some if len(some) == len(names) else model.attributes

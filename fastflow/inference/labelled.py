@@ -1,6 +1,5 @@
 """Labelled data after one pass through the classifier, for calibrating and evaluating."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +9,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fastflow.common.labels import listed
+from fastflow.common.labels import Attributes, listed
 from fastflow.engines.runner import Runner
 from fastflow.head.network import Head
 from fastflow.head.rows import as_rows, check_values
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import encode_set
 from fastflow.inference.job import Job
-from fastflow.inputs.datasets import (
-    Attributes,
-    LabelledImages,
-    Location,
-    index_labels,
-    read_labelled_files,
-)
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.inputs.exports import LabelledFiles
+from fastflow.inputs.indices import index_labels
+from fastflow.inputs.series import aligned, index_of
 from fastflow.inputs.tables import read_table
 from fastflow.model.model import Model
 
@@ -50,14 +46,7 @@ class Observed:
 
 
 def observe(
-    job: Job,
-    data: object,
-    label: str | Sequence[str] | None,
-    file: str | None,
-    root: Location | None,
-    *,
-    progress: bool,
-    attributes: Attributes | None = None,
+    job: Job, data: object, *, progress: bool, attributes: Attributes | None = None
 ) -> Observed:
     """`attributes` are the ones that the data has labels for: by default, all the model's."""
     model = job.model
@@ -68,7 +57,7 @@ def observe(
         features, logits, labels = labelled_rows(model.head, attributes, "data", data)
         observed = Observed(features, logits, labels, row_digests(features, logits), None, None)
     else:
-        images = LabelledImages(data, attributes, label, file, root)
+        images = LabelledImages(data, attributes, model.preprocess)
         runner = job.runner(images.count or 0)
         found = encode_set(model, images, runner, progress=progress)
         observed = Observed(
@@ -78,26 +67,30 @@ def observe(
     return observed
 
 
-def with_groups(
-    data: Any, columns: list[str], groups: GroupColumns, file: str | None, root: Location | None
-) -> tuple[Any, dict[str, list[str]]]:
-    """The data, and the text of each group column."""
+def group_columns(groups: GroupColumns) -> list[str]:
+    """Those to read from a table."""
+    if hasattr(groups, "iloc"):
+        raise TypeError('groups= names columns: pass values as a dict, such as {"site": values}')
+    return [] if isinstance(groups, Mapping) else [groups] if isinstance(groups, str) else [*groups]
+
+
+def group_cells(data: Any, groups: GroupColumns) -> dict[str, list[str]]:
+    """The text of each group column, for what a `Reader` gave."""
     if isinstance(groups, Mapping):
-        given = {
-            name: read_table(pd.DataFrame({name: _values(own)}), []) for name, own in groups.items()
-        }
-        return data, {name: table.column(name) for name, table in given.items()}
-    names = [groups] if isinstance(groups, str) else list(groups)
-    if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
-        files = read_labelled_files(data, list(dict.fromkeys([*columns, *names])), file, root)
-        return files, {name: files.columns[name] for name in names}
-    if names:
+        return {name: cells_beside(data, own, name) for name, own in groups.items()}
+    if groups and not isinstance(data, LabelledFiles):
         raise ValueError("only a table has columns: pass groups as a dict of each image's values")
-    return data, {}
+    return {name: data.columns[name] for name in group_columns(groups)}
 
 
-def _values(given: Any) -> Any:
-    return given.tolist() if isinstance(given, Tensor) else given
+def cells_beside(data: Any, values: Any, name: str) -> list[str]:
+    """A value for each image, as text. A Series is matched to the data by its index."""
+    values = values.tolist() if isinstance(values, Tensor) else values
+    if isinstance(data, LabelledFiles):
+        values = data.beside(values, repr(name))
+    else:
+        values = aligned(values, index_of(*data) if is_arrays(data) else None, repr(name))
+    return read_table(pd.DataFrame({"values": values}).reset_index(drop=True), []).column("values")
 
 
 def is_arrays(data: object) -> bool:
@@ -111,8 +104,10 @@ def labelled_rows(
     """Float32 features and logits, and class indices, on the CPU."""
     if not isinstance(data, tuple | list) or len(data) != 3:
         raise TypeError(f"{name} must be (features, logits, labels)")
-    features, logits = (t.detach().float().cpu() for t in as_rows(head, data[0], data[1]))
-    labels = index_labels(data[2], attributes)
+    index = index_of(data[0], data[1])
+    given = aligned(data[1], index, "the logits")
+    features, logits = (t.detach().float().cpu() for t in as_rows(head, data[0], given))
+    labels = index_labels(aligned(data[2], index, "the labels"), attributes)
     if len(labels) != len(features) or not len(labels):
         raise ValueError(f"{name} has {len(features)} rows of features and {len(labels)} labels")
     return features, logits, labels

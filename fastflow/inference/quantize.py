@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from fastflow.audit.groups import Groups
+from fastflow.common.files import Location
 from fastflow.common.metrics import ratio
 from fastflow.common.tensors import slices
 from fastflow.engines import onnxruntime
@@ -15,9 +16,11 @@ from fastflow.engines.base import first_line
 from fastflow.engines.onnxruntime.int8 import quantise
 from fastflow.inference.batches import in_order
 from fastflow.inference.job import Job
-from fastflow.inference.labelled import GroupColumns, observe, with_groups
-from fastflow.inputs.datasets import LabelledImages, Location, label_columns
+from fastflow.inference.labelled import GroupColumns, group_cells, group_columns, is_arrays, observe
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.inputs.exports import Reader
 from fastflow.inputs.images import read_batch
+from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 
 RANGE_IMAGES = 128  # that set each activation's range; more would only add outliers to it
@@ -32,6 +35,8 @@ def quantize(
     groups: GroupColumns = (),
     file: str | None = None,
     root: Location | None = None,
+    encoding: str | None = None,
+    split: Split = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Calibrate `precision="int8"` on labelled images. The model keeps it, and saves it.
@@ -40,25 +45,29 @@ def quantize(
     change between them, and the share of labels that stayed the same.
 
     Args:
-        data, label, groups, file, root: As for `evaluate`, with one data set of images.
+        data, label, groups, file, root, encoding: As for `evaluate`, with one data set of images.
+        split: For data that has splits: by default val.
     """
     classifier = model.require_classifier()
     if any(not w.is_cpu or w.dtype is not torch.float32 for w in classifier.parameters()):
         raise ValueError('int8 is made from float32 on the CPU: use model.to("cpu", torch.float32)')
-    columns = label_columns(label, model.attributes)
-    source, cells = with_groups(data, columns, groups, file, root)
+    where: dict[str, Any] = {"file": file, "root": root, "encoding": encoding, "split": split}
+    reader = Reader(model.attributes, label, group_columns(groups), **where)
+    source = reader.read(data)
+    reader.refuse_unused()
+    if is_arrays(source):
+        raise ValueError("int8 is a form of the classifier, so quantize needs images")
+    cells = group_cells(source, groups)
 
     def labels(precision: str) -> tuple[np.ndarray, np.ndarray]:
-        seen = observe(
-            Job(model, precision=precision), source, columns, file, root, progress=progress
-        )
+        seen = observe(Job(model, precision=precision), source, progress=progress)
         seen.check_groups(cells)
         result = Job(model)(seen.features, seen.logits)
         return result.labels.reshape(seen.labels.shape).numpy(), seen.labels.numpy()
 
     before, truth = labels("float32")
     grouped = Groups(cells, len(truth), "")
-    images = _spread(model, LabelledImages(source, model.attributes, columns, file, root))
+    images = _spread(model, LabelledImages(source, model.attributes))
     shape = tuple(images.shape[1:])
     try:
         graph, _ = onnxruntime.trace(model, shape, torch.get_num_threads(), few=False, general=True)

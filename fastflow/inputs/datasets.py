@@ -1,138 +1,47 @@
 """Labelled images, from a table, a folder of class folders, or a torch Dataset or DataLoader."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+)
 
-from fastflow.common.arrays import as_array
-from fastflow.common.files import Location
-from fastflow.common.labels import listed, match_labels, spelling
+from fastflow.common.files import Location as Location
+from fastflow.common.labels import Attributes, match_labels
+from fastflow.common.labels import label_columns as label_columns
 from fastflow.common.tensors import slices
-from fastflow.inputs.folders import read_folder
-from fastflow.inputs.tables import read_table
-
-Attributes = Mapping[str, Sequence[str]]
+from fastflow.inputs.exports import LabelledFiles, Reader, is_export
+from fastflow.inputs.indices import index_labels, label_array, shifted_numbers
+from fastflow.inputs.preprocess import Preprocess
 
 SAMPLER_DRAWS = 20  # epochs of a random sampler, which by then has drawn nearly all that it can
-
-
-@dataclass(frozen=True)
-class LabelledFiles:
-    """Image files with some columns of text."""
-
-    paths: list[Path]
-    columns: dict[str, list[str]]
-
-    def select(self, rows: Sequence[int]) -> "LabelledFiles":
-        columns = {name: [cells[i] for i in rows] for name, cells in self.columns.items()}
-        return LabelledFiles([self.paths[i] for i in rows], columns)
-
-    def labels(self, attributes: Attributes, names: Sequence[str]) -> Tensor:
-        """[images, attributes] indices, from one column per attribute."""
-        pairs = zip(names, attributes.values(), strict=True)
-        labels = torch.tensor([match_labels(self.columns[name], known) for name, known in pairs]).T
-        if unlabelled := (labels < 0).all(dim=1).nonzero().flatten().tolist():
-            raise ValueError(f"no label for {listed([self.paths[i] for i in unlabelled], 3)}")
-        return labels
-
-
-def read_labelled_files(
-    data: Any, columns: Sequence[str], file: str | None = None, root: Location | None = None
-) -> LabelledFiles:
-    """The files and `columns` of a label table or a folder."""
-    if isinstance(data, str | os.PathLike) and Path(data).is_dir():
-        return LabelledFiles(*read_folder(Path(data), columns))
-    table = read_table(data, [*columns, *filter(None, [file])])
-    files = LabelledFiles(table.paths(file, root), {name: table.column(name) for name in columns})
-    if missing := [path for path in files.paths if not path.is_file()]:
-        raise FileNotFoundError(
-            f"{table.source} lists {len(missing)} files that do not exist: {listed(missing, 3)}. "
-            "Paths start at the table's folder, or at root= (--root)"
-        )
-    return files
-
-
-def label_columns(label: str | Sequence[str] | None, attributes: Attributes) -> list[str]:
-    """The column of each attribute, in the model's order."""
-    names = [label] if isinstance(label, str) else list(attributes if label is None else label)
-    if len(names) != len(attributes):
-        raise ValueError(f"label= needs one column for each of {listed(list(attributes))}")
-    if set(names) == set(attributes):
-        return list(attributes)
-    # A column that is named after an attribute is that attribute's, wherever it stands.
-    own = [next((n for n in names if spelling(n) == spelling(key)), None) for key in attributes]
-    others = iter(name for name in names if name not in own)
-    return [name or next(others, names[i]) for i, name in enumerate(own)]
-
-
-def _label_array(labels: Any) -> np.ndarray:
-    """Any of the labels, or of their parts, may be a tensor on a GPU."""
-    if isinstance(labels, list | tuple):
-        nested = (Tensor, list, tuple)
-        labels = [_label_array(part) if isinstance(part, nested) else part for part in labels]
-    return as_array(labels)
-
-
-def index_labels(labels: Any, attributes: Attributes) -> Tensor:
-    """Class indices or names, one column per attribute, as [images, attributes] indices."""
-    if set(map(str, getattr(labels, "columns", ()))) == set(attributes):
-        labels = labels.rename(columns=str)[list(attributes)]
-    array = _label_array(labels)
-    if array.ndim == 1:
-        array = array[:, None]
-    if array.ndim != 2 or array.shape[1] != len(attributes):
-        raise ValueError(
-            f"the labels have shape {list(array.shape)}: each image needs {len(attributes)} class "
-            "index or name, not a one-hot row"
-        )
-    columns = []
-    for column, classes in zip(array.T, attributes.values(), strict=True):
-        if column.dtype.kind in "OU":
-            texts = ["" if cell is None or cell != cell else str(cell).strip() for cell in column]
-            column = np.array(match_labels(texts, classes))
-        elif "-1" in classes and (column == -1).any():
-            raise ValueError(
-                "the number -1 marks a missing label, but '-1' is also a class: pass the labels as "
-                "text, with astype(str)"
-            )
-        elif column.dtype.kind == "f":
-            column = np.nan_to_num(column, nan=-1)
-        lowest = -1 if len(attributes) > 1 else 0
-        if (wrong := ~np.isin(column, np.arange(lowest, len(classes)))).any():
-            raise ValueError(
-                f"the label {column[wrong][0]} is not a class index from 0 to {len(classes) - 1}: "
-                "numbers count as indices, and text as class names"
-            )
-        columns.append(column.astype(np.int64))
-    return torch.from_numpy(np.stack(columns, axis=1))
 
 
 class LabelledImages:
     """Any labelled data, as batches of (images, [images, attributes] class indices)."""
 
     def __init__(
-        self,
-        data: Any,
-        attributes: Attributes,
-        label: str | Sequence[str] | None = None,
-        file: str | None = None,
-        root: Location | None = None,
+        self, data: Any, attributes: Attributes, preprocess: Preprocess | None = None
     ) -> None:
-        self.attributes = attributes
-        if isinstance(data, LabelledFiles | str | os.PathLike) or hasattr(data, "columns"):
-            names = label_columns(label, attributes)
-            if not isinstance(data, LabelledFiles):
-                data = read_labelled_files(data, names, file, root)
-            data = list(zip(data.paths, data.labels(attributes, names), strict=True))
+        """Images that are floats must have the size that `preprocess` makes."""
+        self.attributes, self._size = attributes, preprocess and preprocess.size
+        if is_export(data):
+            data = Reader(attributes).read(data)
+        self._indexed = isinstance(data, LabelledFiles)
+        if self._indexed:
+            data = list(zip(data.paths, data.labels(attributes), strict=True))
         elif not isinstance(data, Dataset | DataLoader | Sequence):
             raise TypeError(
                 "labelled images must be a table, a folder of class folders, a Dataset or a "
@@ -141,6 +50,30 @@ class LabelledImages:
         self.source: Any = data
         self._names = _own_classes(data, attributes)
         self._weighted = False
+        self._numbers = None if self._indexed or self._names else self._telling_numbers()
+
+    def _telling_numbers(self) -> np.ndarray | None:
+        """Labels enough to tell whether numbers are names or indices, which a batch may not."""
+        doubtful = [shifted_numbers(classes) for classes in self.attributes.values()]
+        if not any(doubtful):
+            return None
+        found, batched = [], isinstance(self.source, DataLoader)
+        for item in self.source:
+            labels = label_array(_pair(item)[1])
+            if labels.dtype.kind not in "iuf" or labels.size % len(doubtful):
+                return None
+            found.append(rows := labels.reshape(-1 if batched else 1, len(doubtful)))
+            pairs = zip(doubtful, rows.T.tolist(), strict=True)
+            doubtful = [own if own >= {n for n in new if n >= 0} else set() for own, new in pairs]
+            if not any(doubtful):
+                break
+        return np.unique(np.concatenate(found), axis=0) if found else None
+
+    def subset(self, rows: Sequence[int]) -> "LabelledImages":
+        part = copy.copy(self)
+        part.source = Subset(self.source, rows)
+        vars(part).pop("rows", None)
+        return part
 
     @cached_property
     def rows(self) -> Sequence[int] | None:
@@ -187,13 +120,13 @@ class LabelledImages:
         if not isinstance(self.source, DataLoader):
             return self._collate([self.source[row] for row in rows])
         images, labels = _pair(self.source.collate_fn([self.source.dataset[row] for row in rows]))
-        return images, self.indices(labels)
+        return self._checked(images), self.indices(labels)
 
     def batches(self, size: int) -> Iterator[tuple[Any, Tensor]]:
         if isinstance(self.source, DataLoader):
             for batch in self.source:
                 images, labels = _pair(batch)
-                labels = self.indices(labels)
+                images, labels = self._checked(images), self.indices(labels)
                 for part in slices(len(labels), size):
                     yield images[part], labels[part]
         else:
@@ -201,12 +134,27 @@ class LabelledImages:
 
     def _collate(self, rows: Sequence[Any]) -> tuple[list[Any], Tensor]:
         images, labels = zip(*map(_pair, rows), strict=True)
-        return list(images), self.indices(labels)
+        return self._checked(list(images)), self.indices(labels)
+
+    def _checked(self, images: Any) -> Any:
+        """What is learnt or measured at one size does not hold at the size that files get."""
+        for image in images if self._size else ():
+            if getattr(image, "ndim", 0) == 3 and "float" in str(image.dtype):
+                channels, height, width = image.shape
+                if channels in (1, 3) and self._size and (height, width) != self._size:
+                    raise ValueError(
+                        f"these float images are {height} × {width}, and the model reads files "
+                        f"and pixels at {self._size[0]} × {self._size[1]}: make them that size, "
+                        "or give the model a preprocess= of theirs"
+                    )
+        return images
 
     def indices(self, labels: Any) -> Tensor:
-        if self._names is not None and (array := _label_array(labels)).dtype.kind in "iu":
+        if self._indexed:
+            return torch.stack(labels)
+        if self._names is not None and (array := label_array(labels)).dtype.kind in "iu":
             labels = np.array(self._names)[array]
-        return index_labels(labels, self.attributes)
+        return index_labels(labels, self.attributes, self._numbers)
 
 
 def _pair(item: Any) -> tuple[Any, Any]:

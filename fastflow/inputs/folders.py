@@ -1,13 +1,13 @@
-"""Labels that a folder gives: its subfolders' names, or UTKFace's file names."""
+"""Labels that a folder gives: its subfolders' names, or UTKFace's file names. And its splits."""
 
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fastflow.common.labels import listed
-from fastflow.inputs.images import list_images
+from fastflow.inputs.splits import role, split_level
 
 UTK_NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d{8,}\b.*")  # age_gender_race_stamp
 UTK_FOLDER = re.compile(r"(crop_)?part\d|utk.*", re.IGNORECASE)  # as its archives unpack
@@ -16,11 +16,50 @@ GENDERS = ("Male", "Female")
 RACES = ("White", "Black", "Asian", "Indian", "Others")
 
 
-def read_folder(folder: Path, columns: Sequence[str]) -> tuple[list[Path], dict[str, list[str]]]:
-    """The images, and each one's cell in each of `columns`."""
-    paths = list_images(folder)
+def sort_images(folder: Path, paths: Sequence[Path]) -> dict[Path, tuple[str, str]]:
+    """Each image's split and class, as far as its subfolders give them."""
     depth = len(folder.parts)
-    classes = {path: path.parts[depth] for path in paths if len(path.parts) > depth + 1}
+    places = {path: path.parts[depth:-1] for path in paths}
+    folders = set(places.values())
+    tops = {own[0] for own in folders if own}
+    level = split_level(folders)
+    if level is None and len(tops) == 1 and role(*tops) and max(map(len, folders)) > 1:
+        level = 0
+    if level is None:
+        _check_no_split(folder, folders)
+        return {path: ("", "".join(own[:1])) for path, own in places.items()}
+    above = {own[:level] for own in folders if len(own) > level}
+    start = next((i for i in range(level) if len({own[i] for own in above}) > 1), level)
+
+    def sort(own: tuple[str, ...]) -> tuple[str, str]:
+        if len(own) <= level:
+            return "", ""
+        split, below = own[level], own[level + 1 :]
+        # Archives unpack to seg_train/seg_train/forest, or train/images/forest.
+        wrapped = below[:1] == (split,) or (len(below) > 1 and below[0].lower() == "images")
+        return split, "".join((own[start:level] + below[wrapped:])[:1])
+
+    found = {own: sort(own) for own in folders}
+    return {path: found[own] for path, own in places.items()}
+
+
+def _check_no_split(folder: Path, folders: set[tuple[str, ...]]) -> None:
+    """A split among class folders holds those classes again, or alone has subfolders."""
+    tops, nested = {own[0] for own in folders if own}, {own[:2] for own in folders if len(own) > 1}
+    for top, inner in sorted(nested):
+        alone = len(nested) > 1 and all(own[0] == top for own in nested)
+        if role(top) and (inner in tops - {top} or alone):
+            raise ValueError(
+                f"{top!r} in {folder} looks like a split, and {listed(sorted(tops - {top}))} like "
+                "classes: pass one split's folder, or list the images in a table"
+            )
+
+
+def read_folder(
+    folder: Path, images: Mapping[Path, str], columns: Sequence[str]
+) -> tuple[list[Path], dict[str, list[str]]]:
+    """Those of the `images`, given with their subfolders, that have each of `columns`."""
+    paths, classes = list(images), {path: own for path, own in images.items() if own}
     fields = {path: own for path in paths if (own := _utk_fields(path.name))}
     named = 2 * len(fields) > len(paths)
     sorted_by_hand = any(not UTK_FOLDER.fullmatch(name) for name in classes.values())
@@ -41,7 +80,8 @@ def read_folder(folder: Path, columns: Sequence[str]) -> tuple[list[Path], dict[
             raise ValueError(f"the folder {folder} gives one label: {listed(columns)} need a table")
         else:
             raise ValueError(
-                f"{folder} needs one subfolder of images per class, or file names like UTKFace's"
+                f"{next(iter(paths), folder / '_').parent} needs one subfolder of images per "
+                "class, file names like UTKFace's, or a table of labels"
             )
     first = columns[0]
     utk = named and first.lower() in UTK_COLUMNS
@@ -72,7 +112,7 @@ def _field(fields: dict[Path, tuple[str, str, str]], name: str) -> dict[Path, st
 
 
 def _follows(classes: dict[Path, str], values: dict[Path, str]) -> bool:
-    """Whether subfolders sort images by these values, as age ranges do and train/val do not."""
+    """Whether subfolders sort images by these values, as age ranges do and cameras do not."""
     counts = Counter((values[path], own) for path, own in classes.items() if path in values)
     usual = {value: own for (value, own), _ in reversed(counts.most_common())}
     agree = sum(counts[pair] for pair in usual.items())

@@ -1,23 +1,26 @@
-"""The one reader of tables: CSV and its relatives, Excel workbooks, Parquet and DataFrames."""
+"""The one reader of tables: CSV and its relatives, workbooks, JSON, Parquet and DataFrames."""
 
 import csv
 import os
-import posixpath
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastflow.common.checks import check_bytes, check_limit
-from fastflow.common.extras import require
+from fastflow.common.checks import check_limit
 from fastflow.common.labels import listed, spelling
-from fastflow.inputs.cells import MAX_BYTES, WORKBOOKS, Rows, open_layouts, text
+from fastflow.inputs import records
+from fastflow.inputs.cells import WORKBOOKS, Rows, check_encoding, open_layouts, text
+from fastflow.inputs.locate import SUFFIX, locate
+from fastflow.inputs.records import MAX_CELLS
+from fastflow.inputs.splits import role
 
 if TYPE_CHECKING:
     import pandas
@@ -25,14 +28,25 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 PARQUET = (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS, *PARQUET)
+COLUMNAR = (*PARQUET, ".arrow")
+JSON = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS, *COLUMNAR, *JSON)
 FILE_COLUMNS = (
     *("file", "filename", "file_name", "path", "filepath", "file_path"),
     *("image", "image_path", "image_name", "image_id", "img"),
 )
+# These give the images only if none of the others does.
+SPARE_COLUMNS = (
+    ("image_file", "image_filename", "img_filename", "img_path", "img_name", "filepaths"),
+    ("image_id", "imageid", "img_id", "image_url", "url"),
+    ("id",),
+)
+IMAGE_COLUMNS = (*FILE_COLUMNS, *(name for names in SPARE_COLUMNS for name in names))
+SPLIT_COLUMNS = ("split", "partition")
+# These hold splits only if their cells say so.
+SUBSET_COLUMNS = ("set", "subset", "dataset", "data_set", "usage", "phase", "stage", "fold", "mode")
 HEADER_ROWS = 30  # how far down the header may be, below titles and notes
 BATCH = 256  # rows at once: few enough to stay in the cache, and to wake no garbage collector
-MAX_CELLS = 1_000_000_000
 BOOLEANS: dict[Any, bool] = dict.fromkeys(("true", "yes", 1), True)
 BOOLEANS |= dict.fromkeys(("false", "no", 0), False)
 # What a spreadsheet would run as a formula. A plain number, such as the class -1, is harmless.
@@ -44,7 +58,7 @@ class Table:
     """Cells as text, with no guess at their type: a class may be called NA, None or 007."""
 
     source: str
-    folder: Path
+    folder: Path | None  # that holds the file
     header: list[str]
     # A DataFrame's Series, or for each batch of rows one string with NUL between the cells,
     # which takes a byte for a character where a string for each cell would take fifty more.
@@ -76,7 +90,11 @@ class Table:
             ]
             codes, found = np.concatenate(parts), list(seen)
         else:
-            codes, found = cells.factorize()
+            try:
+                codes, found = cells.factorize()
+            except TypeError:  # lists or objects
+                where = f"{name!r} in {self.source}"
+                codes, found = cells.map(lambda cell: records.single(cell, where)).factorize()
         codes, values = codes[self.rows] % (len(found) + 1), [*map(text, found), ""]
         used = np.flatnonzero(np.bincount(codes))
         distinct: dict[str, int] = defaultdict(count().__next__)
@@ -138,30 +156,64 @@ class Table:
     def _cells(self, name: str) -> Any:
         found = _find(self.header, name)
         if len(found) != 1:
-            problem = "several columns" if found else "no column"
-            raise ValueError(f"{self.source} has {problem} {name!r}: it has {listed(self.header)}")
+            kind, problem = (ValueError, "several columns") if found else (NoColumn, "no column")
+            raise kind(f"{self.source} has {problem} {name!r}: it has {listed(self.header)}")
         return self.columns[found[0]]
 
+    def file_column(self, name: str | None = None) -> str:
+        """The column of images: `name`, or the one that holds them or has a usual name."""
+        if name:
+            return name
+        columns = zip(self.header, self.columns, strict=True)
+        usual = [own for own in self.find(*FILE_COLUMNS) if own not in self.find("image_id")]
+        ranks = [own for own, cells in columns if _holds_images(cells)], usual
+        found = next(filter(None, (*ranks, *(self.find(*own) for own in SPARE_COLUMNS))), [])
+        return self.choose(found, "the image files", "file= (--file)")
+
     def files(self, name: str | None) -> list[str]:
-        """The column of image files: `name`, or the only one with a usual name."""
-        name = name or self.choose(self.find(*FILE_COLUMNS), "the image files", "file= (--file)")
-        return self.column(name, filled=True)
+        """Each image as the table names it."""
+        cells = self._cells(name := self.file_column(name))
+        if not _holds_images(cells):
+            return self.column(name, filled=True)
+        stored = (c.get("path") if isinstance(c, dict) else None for c in cells.iloc[self.rows])
+        lines = zip(stored, self.lines, strict=True)
+        return [path or f"{Path(self.source).name}, row {line}" for path, line in lines]
 
-    def paths(self, name: str | None, root: str | os.PathLike[str] | None) -> list[Path]:
-        folder = self.folder if root is None else Path(root)
-        return [_locate(folder, cell.replace("\\", "/")) for cell in self.files(name)]
+    def paths(self, name: str | None, root: str | os.PathLike[str] | None) -> list[Any]:
+        """Each image's path, or its encoded bytes if the table holds them."""
+        folder, names = self.folder if root is None else Path(root), self.files(name)
+        where = folder or Path(), self.source, folder is not None
+        cells = self._cells(self.file_column(name))
+        if not _holds_images(cells):
+            return locate(names, *where)
+        held = [c.get("bytes") if isinstance(c, dict) else c for c in cells.iloc[self.rows]]
+        outside = [row for row, own in enumerate(held) if not isinstance(own, bytes)]
+        for row, path in zip(outside, locate([names[i] for i in outside], *where), strict=True):
+            held[row] = path
+        return held
+
+    def splits(self, taken: Sequence[str]) -> list[str] | None:
+        """Each row's split, if a column that is not `taken` gives it."""
+        for name in (*self.find(*SPLIT_COLUMNS), *self.find(*SUBSET_COLUMNS)):
+            if name not in self.find(*taken):
+                codes, values = self.codes(name)
+                if name in self.find(*SPLIT_COLUMNS) or len({*map(role, values)} - {None}) > 1:
+                    return np.array(values, object)[codes].tolist()
+        return None
 
 
-def _locate(folder: Path, name: str) -> Path:
-    """macOS writes an accent as a character of its own, and other systems do not."""
-    if name.isascii():
-        return folder / name
-    forms = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
-    return next((folder / form for form in forms if os.path.lexists(folder / form)), folder / name)
+def _holds_images(cells: Any) -> bool:
+    """As bytes, or as Hugging Face's {bytes, path}. Parquet may hold names as bytes, too."""
+    if isinstance(cells, list) or cells.dtype != object:
+        return False
+    first = next((cell for cell in cells if cell is not None), None)
+    if isinstance(first, dict):
+        return first.keys() == {"bytes", "path"}
+    return isinstance(first, bytes) and b"\0" in first
 
 
 class NoColumn(ValueError):
-    """No row of the file names a column that was asked for."""
+    """The table has no column that was asked for."""
 
 
 class _Header(NamedTuple):
@@ -172,44 +224,86 @@ class _Header(NamedTuple):
     below: list[list[str]]  # the first few rows
 
 
+def is_table(source: object) -> bool:
+    """A path, a DataFrame, or a Dataset of Hugging Face's."""
+    return isinstance(source, str | os.PathLike) or any(
+        hasattr(source, name) for name in ("columns", "column_names")
+    )
+
+
+def is_text(source: object) -> bool:
+    """Whether `source` is a table that has an encoding."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return Path(source).suffix.lower() not in (*WORKBOOKS, *COLUMNAR)
+
+
 def read_table(
-    source: "str | os.PathLike[str] | pandas.DataFrame",
+    source: Any,
     keys: Sequence[str],
     only: Sequence[str] | None = None,
+    *,
+    encoding: str | None = None,
+    otherwise: Sequence[str] = (),
+    unnamed: Callable[[list[list[str]]], list[str] | None] | None = None,
 ) -> Table:
-    """Read the table whose header is the row that names most of `keys`.
+    """Read the table whose header is the row that names most of `keys`, or one of `otherwise`.
 
-    With `only`, no other column will be asked for, so the others need not be kept.
+    Args:
+        only: No other column will be asked for, so the others need not be kept.
+        unnamed: Names the columns of a list with no header from its first rows, if it can. By
+            default they are the images, and the first of `keys`.
     """
+    check_encoding(encoding)
+    if hasattr(source, "iloc"):
+        return _from_frame(source, "the DataFrame", None, 0)
+    if hasattr(source, "with_format"):
+        if isinstance(source, Mapping):
+            raise ValueError(f"the data set has the splits {listed(list(source))}: pass one")
+        return _from_frame(records.from_arrow(source.with_format("arrow")[:]), "the data", None, 0)
     if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "iloc"):
-            raise TypeError(f"a table is a path or a pandas DataFrame, not {type(source).__name__}")
-        return _from_frame(source, "the DataFrame", Path(), 0)
+        raise TypeError(f"a table is a path or a pandas DataFrame, not {type(source).__name__}")
     path = Path(source)
-    if path.suffix.lower() in PARQUET:
-        return _from_frame(_read_parquet(path), str(path), path.parent, 1)
-    with open_layouts(path) as layouts:
-        header = _find_header(path, layouts, keys)
+    if (suffix := path.suffix.lower()) in (*COLUMNAR, *JSON):
+        frame = records.read_json(path, encoding) if suffix in JSON else records.read_columnar(path)
+        return _from_frame(frame, str(path), path.parent, 1)
+    with open_layouts(path, encoding) as layouts:
+        try:
+            header = _find_header(path, layouts, keys, otherwise)
+        except NoColumn:
+            if not (made := _make_header(layouts, unnamed or partial(_file_and, keys[0]))):
+                raise
+            header = made
         return _from_rows(path, header, islice(layouts[header.layout](), header.line, None), only)
 
 
-def _read_parquet(path: Path) -> "pandas.DataFrame":
-    import pandas
-
-    parquet = require("pyarrow.parquet", "parquet")
-    with path.open("rb") as file:
-        try:
-            about = parquet.read_metadata(file)
-            cells = about.num_rows * about.num_columns
-            check_limit(f"the number of cells in {path}", cells, MAX_CELLS)
-            groups = map(about.row_group, range(about.num_row_groups))
-            check_bytes(path, sum(group.total_byte_size for group in groups), MAX_BYTES)
-            return pandas.read_parquet(file, engine="pyarrow")
-        except (OSError, require("pyarrow", "parquet").ArrowException) as error:
-            raise ValueError(f"{path} is not a readable table: {error}") from error
+def _file_and(name: str, rows: list[list[str]]) -> list[str] | None:
+    """A list of image files, which unless it is read for those alone has one more column."""
+    images = [all(map(SUFFIX.search, cells)) for cells in zip(*rows, strict=True)]
+    if sum(images) != 1 or not (len(images) == 2 or name in FILE_COLUMNS):
+        return None
+    return ["file" if own else "" if name in FILE_COLUMNS else name for own in images]
 
 
-def _from_frame(frame: "pandas.DataFrame", source: str, folder: Path, first: int) -> Table:
+def _make_header(
+    layouts: Mapping[str, Callable[[], Rows]],
+    unnamed: Callable[[list[list[str]]], list[str] | None],
+) -> _Header | None:
+    found = []
+    for layout, start in layouts.items():
+        top = [(line, row[: width_of(row)]) for line, row in top_rows(start())]
+        while top and top[0][1][0].startswith("#"):
+            del top[0]
+        rows = [row for _, row in top]
+        if len(set(map(len, rows))) == 1 and (names := unnamed(rows)):
+            names = [name or f"column {i + 1}" for i, name in enumerate(names)]
+            files = any(name.startswith("file") for name in names)
+            fit = (files, layout != " ", len(names))  # a name may hold spaces
+            found.append(_Header(fit, layout, top[0][0] - 1, names, rows))
+    return max(found, key=lambda header: header.fit, default=None)
+
+
+def _from_frame(frame: "pandas.DataFrame", source: str, folder: Path | None, first: int) -> Table:
     if not len(frame):
         raise ValueError(f"{source} has no rows")
     if named := [name for name in frame.index.names if name is not None and name not in frame]:
@@ -229,25 +323,32 @@ def top_rows(rows: Rows) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(
-    path: Path, layouts: Mapping[str, Callable[[], Rows]], keys: Sequence[str]
+    path: Path,
+    layouts: Mapping[str, Callable[[], Rows]],
+    keys: Sequence[str],
+    otherwise: Sequence[str],
 ) -> _Header:
-    wanted, usual = set(map(_key, keys)), set(map(_key, FILE_COLUMNS))
-    found, seen = [], []
+    wanted, usual = set(map(column_key, keys)), set(map(column_key, FILE_COLUMNS))
+    found, seen, spare = [], [], set(map(column_key, otherwise))
     for layout, start in layouts.items():
         top = list(top_rows(start()))
         for i, (line, row) in enumerate(top):
             names = [row[0].lstrip("# "), *row[1:]]
-            spelt, below = set(map(_key, names)), [own for _, own in top[i + 1 :]]
+            spelt, below = set(map(column_key, names)), [own for _, own in top[i + 1 :]]
             # A title may name columns too, but it stands alone in its row or is prose.
             several = sum(map(bool, names)) > 1
             extra = width_of(below[0]) - width_of(names) if below else 0
             prose = layout == " " and extra not in (0, 1)
             seen.append((several and not prose, layout != " ", len(row), -line, row))
-            if wanted & spelt:
+            if any(map(SUFFIX.search, names)):  # a row of data, whose class may be called `label`
+                continue
+            if wanted & spelt or (spare & spelt and several and not prose):
                 fit = (not prose, len(wanted & spelt), bool(spelt & usual), several)
                 found.append(_Header(fit, layout, line, names, below))
     if not found:
         what = f"its header seems to be {listed(max(seen)[-1])}" if seen else "it is empty"
+        if seen and any(map(SUFFIX.search, max(seen)[-1])):
+            what += ". If it has none, add a first row that names its columns"
         raise NoColumn(f"{path} has no column {' or '.join(map(repr, keys[:3]))}: {what}")
     best = max(found, key=lambda header: header.fit)
     sheets = {own.layout: None for own in found if own.fit == best.fit and own.below}
@@ -308,13 +409,13 @@ def _from_rows(path: Path, found: _Header, body: Rows, only: Sequence[str] | Non
     return Table(str(path), path.parent, header, columns, np.concatenate(lines), slice(None))
 
 
-def _key(name: str) -> object:
+def column_key(name: str) -> object:
     return spelling(name.replace("_", " "))
 
 
 def _find(header: Sequence[str], name: str) -> list[int]:
-    exact, key = [i for i, cell in enumerate(header) if cell == name], _key(name)
-    return exact or [i for i, cell in enumerate(header) if _key(cell) == key]
+    exact, key = [i for i, cell in enumerate(header) if cell == name], column_key(name)
+    return exact or [i for i, cell in enumerate(header) if column_key(cell) == key]
 
 
 def escape(text: str) -> str:
@@ -324,7 +425,3 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
-
-
-def plain_path(name: str) -> str:
-    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 
 from fastflow.classifier.encoders import Probed
+from fastflow.common.files import Location
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import EncodedSet
 from fastflow.inference.labelled import labelled_rows
-from fastflow.inputs.datasets import LabelledImages, Location
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.inputs.exports import Reader
+from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.training import parallel
 from fastflow.training.head_trainer import train_head
 from fastflow.training.probe import train_probe
 from fastflow.training.scan import check_held_out
-from fastflow.training.settings import Settings, for_stages
-from fastflow.training.split import hold_out
+from fastflow.training.settings import HEAD_OPTIONS, Settings, for_stages, idle_options
+from fastflow.training.split import hold_out, read_sets
 from fastflow.training.stages import (
     cache_features,
     finetune_classifier,
@@ -39,7 +42,10 @@ def fit(
     label: str | Sequence[str] | None = None,
     file: str | None = None,
     root: Location | None = None,
-    subject: str | None = None,
+    encoding: str | None = None,
+    split: Split = None,
+    val_split: Split = None,
+    subject: Any = None,
     train_classifier: bool = False,
     linear_probe: bool = False,
     finetune: str | None = None,
@@ -57,9 +63,12 @@ def fit(
         train, val: Each a label table (a path or a DataFrame), a folder of class folders, or a
             Dataset or DataLoader of (image, label). The classifier must not have been trained
             on `val`, which sets the temperature and picks the weights to keep. By default it is
-            15% of each class of `train`.
+            the val split of `train`, or else 15% of each class.
         label, file, root: A table's label columns, its column of files, and where those start.
-        subject: A table's column of subjects, none of whom may be in both `train` and `val`.
+        encoding: Of a table in a text file that is not UTF-8.
+        split, val_split: For data that has splits: those to train on, and to validate on.
+        subject: A table's column of subjects, none of whom may be in both `train` and `val`. Or,
+            with no `val`, each image's subject.
         train_classifier: First train the classifier by itself, for `classifier_epochs`.
         linear_probe: First train only its last layer. An encoder's is trained without this.
         finetune: None trains the head on a frozen classifier. "full" and "lora" train both
@@ -73,14 +82,26 @@ def fit(
         raise ValueError(f'finetune must be None, "full" or "lora", not {finetune!r}')
     if train_classifier and linear_probe:
         raise ValueError("choose train_classifier or linear_probe, not both")
-    if classifier_epochs is not None and not train_classifier:
-        raise ValueError("classifier_epochs has no effect without train_classifier")
-    if finetune_lr is not None and not finetune:
-        raise ValueError("finetune_lr has no effect without finetune")
     first, second = for_stages(
         preset, options, train_classifier, classifier_epochs, finetune_lr, checkpoint_dir
     )
     is_encoder = isinstance(model.require_classifier(), Probed)
+    changes = {"train_classifier": train_classifier, "finetune": finetune}
+    for name, asked in (changes | {"linear_probe": linear_probe and not is_encoder}).items():
+        if asked and not model.trainable:
+            raise ValueError(
+                f"{name}= cannot change a classifier that exists only as ONNX or a torch.export "
+                "program: leave it out to train the head alone, or wrap an encoder with probe=True"
+            )
+    probes = linear_probe or (is_encoder and not train_classifier)
+    given = options | {"classifier_epochs": classifier_epochs, "finetune_lr": finetune_lr}
+    for name, why in idle_options(given, train_classifier, finetune, probes):
+        raise ValueError(f"{name} has no effect {why}")
+    where: dict[str, Any] = {"file": file, "root": root, "encoding": encoding, "split": split}
+    reader = Reader(model.attributes, label, [subject] * isinstance(subject, str), **where)
+    whole = val is None
+    train, val = read_sets(reader, train, val, val_split)
+    own_rows = val.rows if whole and val is not None and len(val.rows) < val.total else []
     if val is None and not (train_classifier or linear_probe or is_encoder):
         warnings.warn(
             "val is split from the data given. If the classifier was trained on those images, it "
@@ -88,7 +109,7 @@ def fit(
             stacklevel=1,
         )
     parallel.join(model)
-    train, val, val_rows = hold_out(model, train, val, label, file, root, subject, second)
+    train, val, val_rows = hold_out(model, train, val, subject, second)
 
     encoded = None
     if linear_probe:
@@ -108,7 +129,7 @@ def fit(
     if second.checkpoint and not checkpoint_dir and parallel.is_main():
         for stage in (first, second) if train_classifier or linear_probe else (second,):
             Path(stage.checkpoint or "").unlink(missing_ok=True)
-    return replace(report, val_rows=val_rows)
+    return replace(report, val_rows=val_rows or own_rows)
 
 
 @torch.inference_mode(False)
@@ -126,6 +147,11 @@ def fit_features(
     Labels are class indices or class names, with one column for each attribute.
     """
     settings = Settings.resolve(preset, options)
+    for name in (name for name, value in options.items() if value is not None):
+        if name not in HEAD_OPTIONS:
+            raise ValueError(f"{name} has no effect on features: it is an option of fit")
+    for name, why in idle_options(options, False, None, probes=False):
+        raise ValueError(f"{name} has no effect {why}")
     sets = _from_arrays(model, "train", train), _from_arrays(model, "val", val)
     check_held_out(model, sets[0].digests, sets[1].digests)
     return train_head(model, *sets, settings)

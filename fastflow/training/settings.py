@@ -1,7 +1,7 @@
 """The options of training, their defaults and their presets. docs/training.md explains each."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,10 @@ AUGMENTATIONS = ("standard", "randaugment", "none")
 CLASSIFIER_EPOCHS = 20
 PAPER_CLASSIFIER_LR = 3e-4  # by itself; the preset has its rate in fine-tuning
 SECOND_STAGE_ONLY = ("steps", "epochs", "focus", "lora_rank")
+HEAD_OPTIONS = (
+    *("steps", "epochs", "batch_size", "lr", "weight_decay", "ema", "focus"),
+    *("seed", "progress", "logs"),
+)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -90,6 +94,33 @@ class Settings:
         """The settings on which the trained weights depend."""
         incidental = ("workers", "progress", "logs", "checkpoint")
         return {name: value for name, value in vars(self).items() if name not in incidental}
+
+
+def idle_options(
+    options: Mapping[str, Any], train_classifier: bool, finetune: str | None, probes: bool
+) -> Iterator[tuple[str, str]]:
+    """Each of `fit`'s options that would have no effect, and why. `probes` if it fits a probe."""
+    # Turning off what would not run anyway gets what it asks for.
+    given = {name for name, value in options.items() if value is not None and value is not False}
+    trains, caches = train_classifier or bool(finetune), probes or not finetune
+    plain, one_view = options.get("augment") == "none", options.get("views") == 1 and not trains
+    rules = [
+        (["classifier_epochs"], not train_classifier, "without train_classifier"),
+        (["finetune_lr"], not finetune, "without finetune"),
+        (["lora_rank"], finetune != "lora", 'without finetune="lora"'),
+        (["epochs"], "steps" in given, "beside steps"),
+        (
+            ["classifier_lr", "smoothing", "mixed_precision", "micro_batch"],
+            not trains,
+            "on a classifier that is frozen or only probed",
+        ),
+        (["views"], not caches, "with finetune, which caches no features"),
+        (["views"], plain and options.get("views") != 1, "with no augmentation"),
+        (["flip"], plain, "with no augmentation"),
+        (["flip"], one_view, "with one view of each image"),
+        (["augment"], one_view and not plain, "with one view of each image"),
+    ]
+    return ((name, why) for names, idle, why in rules if idle for name in names if name in given)
 
 
 def for_stages(

@@ -1,21 +1,18 @@
 """Sets validation images aside."""
 
-import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
-from fastflow.common.labels import listed, spelling
-from fastflow.inputs.datasets import (
-    LabelledFiles,
-    LabelledImages,
-    Location,
-    label_columns,
-    read_labelled_files,
-)
+from fastflow.common.labels import listed
+from fastflow.inference.labelled import cells_beside
+from fastflow.inputs import splits
+from fastflow.inputs.datasets import LabelledImages
+from fastflow.inputs.exports import LabelledFiles, Reader, is_export
+from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.training.scan import scan
 from fastflow.training.settings import Settings
@@ -23,48 +20,77 @@ from fastflow.training.settings import Settings
 VAL_SHARE = 0.15
 
 
+def read_sets(reader: Reader, train: Any, val: Any, val_split: Split) -> tuple[Any, Any]:
+    """The data to train on, and `val` or else the data's own val split, if it has one."""
+    source = reader.open(train) if is_export(train) else None
+    chosen = reader.choose(source, ["train"]) if source else []
+    other = source if val is None else reader.open(val) if is_export(val) else None
+    names, held = other.splits if other else [], []
+    if val_split is not None:
+        if other is None or names == [""]:
+            raise ValueError("val_split= (--val-split) has no effect without data that has splits")
+        held = splits.choose(names, val_split, [], other.name)
+        if other is source and (shared := [name for name in held if name in chosen]):
+            raise ValueError(f"the split {listed(shared)} cannot both train and validate")
+    elif val is None:
+        held = [name for name in names if splits.role(name) == "val" and name not in chosen]
+    elif other:
+        held = names if len(names) == 1 else [n for n in names if splits.role(n) == "val"]
+        if not held:
+            raise ValueError(
+                f"{other.name} has the splits {listed(names)}, and none is called val: choose with "
+                "val_split= (--val-split)"
+            )
+        splits.announce(names, {"validating on": held}, other.name)
+    reader_chose = reader.split is None or (val is None and held and val_split is None)
+    if source and reader_chose:
+        uses = {"training on": chosen, "validating on": held if val is None else []}
+        splits.announce(source.splits, uses, source.name)
+    sets = source.take(chosen) if source else train, other.take(held) if other and held else val
+    reader.refuse_unused()
+    return sets
+
+
 def hold_out(
-    model: Model,
-    train: Any,
-    val: Any,
-    label: str | Sequence[str] | None,
-    file: str | None,
-    root: Location | None,
-    subject: str | None,
-    settings: Settings,
+    model: Model, train: Any, val: Any, subject: Any, settings: Settings
 ) -> tuple[LabelledImages, LabelledImages, list[int]]:
-    """`fit`'s two sets, and the rows of `train` that became the second if there was no `val`."""
-
-    def read(data: Any) -> tuple[LabelledImages, list[Hashable]]:
-        if subject is None:
-            return LabelledImages(data, model.attributes, label, file, root), []
-        if not isinstance(data, LabelledFiles):
-            if not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
-                raise ValueError("subject names a column, and only a table has columns")
-            columns = [*label_columns(label, model.attributes), subject]
-            data = read_labelled_files(data, columns, file, root)
-        cells = data.columns[subject]
-        if "" in cells:
-            raise ValueError(f"{data.paths[cells.index('')]} has no {subject!r}")
-        return LabelledImages(data, model.attributes, label), list(map(spelling, cells))
-
-    images, subjects = read(train)
+    """`fit`'s two sets from what `read_sets` gave, and the rows that were set aside for val."""
+    images = LabelledImages(train, model.attributes, model.preprocess)
     if val is not None:
-        val_images, val_subjects = read(val)
-        if shared := set(subjects) & set(val_subjects):
-            raise ValueError(f"val shares subjects with the training data: {listed(list(shared))}")
-        return images, val_images, []
+        if subject is not None and not isinstance(subject, str):
+            raise ValueError("beside val, subject must name a column that both sets have")
+        if shared := sorted(set(_subjects(train, subject)) & set(_subjects(val, subject))):
+            raise ValueError(f"val shares subjects with the training data: {listed(shared)}")
+        return images, LabelledImages(val, model.attributes, model.preprocess), []
     if isinstance(images.source, DataLoader) or images.rows is None:
         raise ValueError("a DataLoader or an iterable data set cannot be split: pass val")
+    subjects = _subjects(train, subject)
+    if subjects and len(subjects) != images.count:
+        raise ValueError(f"subject has {len(subjects)} values, for {images.count} images")
     digests, labels = scan(model, images, settings)
     # Without subjects, copies of one image still stay on one side.
-    sides = split_rows(
+    kept, held = split_rows(
         labels[:, 0].tolist(), subjects or digests.tolist(), VAL_SHARE, settings.seed
     )
-    first, second = (
-        LabelledImages(Subset(images.source, rows), model.attributes) for rows in sides
-    )
-    return first, second, sides[1]
+    rows = [train.rows[row] for row in held] if isinstance(train, LabelledFiles) else held
+    return images.subset(kept), images.subset(held), rows
+
+
+def _subjects(data: Any, subject: Any) -> list[str]:
+    """Exactly as they are written: 007 is not 7."""
+    if subject is None:
+        return []
+    if not isinstance(subject, str):
+        cells = cells_beside(data, subject, "subject")
+    elif isinstance(data, LabelledFiles):
+        cells = data.columns[subject]
+    else:
+        raise ValueError("subject names a column, and only a table has columns")
+    if "" in cells:
+        row = cells.index("")
+        image = data.names[row] if isinstance(data, LabelledFiles) else f"image {row}"
+        raise ValueError(f"{image} has no {subject if isinstance(subject, str) else 'subject'!r}")
+    return cells
 
 
 def split_rows(

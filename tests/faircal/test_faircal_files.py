@@ -198,7 +198,6 @@ def test_a_gallery_may_exceed_what_one_call_holds(here, monkeypatch):
     [
         ("fit zero.npz bfw.csv --out d", "'g0/m.00/m.00_0002.jpg' in zero.npz is zero"),
         ("score c e.npz --gallery zero.npz", "'g0/m.00/m.00_0002.jpg' in zero.npz is zero"),
-        ("evaluate short.npz bfw.csv", "1 images that have no embedding"),
         ("score c narrow.npz bfw.csv", "width 8, and the calibrator was fitted to width 16"),
         ("fit objects.npz bfw.csv --out d", "astype(str)"),
         ("fit cut.npz bfw.csv --out d", "cut.npz cannot be read"),

@@ -10,7 +10,8 @@ from PIL import Image
 
 import fastflow
 from fastflow.cli.main import main
-from fastflow.inputs.datasets import label_columns, read_labelled_files
+from fastflow.common.labels import label_columns
+from fastflow.inputs.exports import Reader
 from tests.heads import random_inputs, random_model
 from tests.models import tiny_model
 from tests.predictions import predictions
@@ -28,6 +29,10 @@ def draw(folder, names):
     for i, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (20, 20), (7 * i, 255 - 5 * i, len(name))).save(folder / name, "png")
+
+
+def read_labelled_files(data, columns):
+    return Reader({columns[0]: []}, None, columns[1:]).read(data)
 
 
 def utk(count):
@@ -56,7 +61,9 @@ def test_utkface_names_in_subfolders(tmp_path):
     draw(tmp_path / "sorted", [f"{'mf'[i % 2]}/{name}" for i, name in enumerate(utk(4))])
     found = read_labelled_files(tmp_path / "sorted", ["gender", "age"])
     assert found.columns == {"gender": [*"ffmm"], "age": ["21", "23", "20", "22"]}
-    draw(tmp_path / "split", [f"{['train', 'val'][i > 3]}/{n}" for i, n in enumerate(utk(6))])
+    draw(
+        tmp_path / "split", [f"{['indoors', 'outdoors'][i > 3]}/{n}" for i, n in enumerate(utk(6))]
+    )
     with pytest.raises(ValueError, match="they disagree"):
         read_labelled_files(tmp_path / "split", ["gender"])
 
@@ -79,6 +86,7 @@ def test_utkface_trains_calibrates_and_evaluates(tmp_path, capsys):
 def test_class_folders_ignore_clutter_and_name_strays(tmp_path):
     clutter = ["a/._1.jpg", "a/Thumbs.db", ".DS_Store", "__MACOSX/a/1.jpg"]
     draw(tmp_path, ["a/1.JPG", "é b/deep/2.png", "stray.jpg", *clutter])
+    (tmp_path / "a/Thumbs.db").write_bytes(bytes(64))
     with pytest.warns(UserWarning, match="1 images .* 'stray.jpg'"):
         assert read_labelled_files(tmp_path, ["label"]).columns == {"label": ["a", "é b"]}
 
@@ -121,8 +129,8 @@ def test_a_class_missing_from_the_data_shifts_no_index(photos, tmp_path):
     shutil.copytree(photos / "val/red", tmp_path / "red")
     expected = (fastflow.sample(model, tmp_path / "red").labels == 1).double().mean().item()
     table = pd.read_csv(photos / "val.csv").query("colour == 'red'")
-    for data in (tmp_path, table):
-        options = {"label": "colour", "root": photos, "resamples": 9, "progress": False}
+    for data, root in ((tmp_path, None), (table, photos)):
+        options = {"label": "colour", "root": root, "resamples": 9, "progress": False}
         assert fastflow.evaluate(model, data, **options).summary.accuracy[0] == expected
 
 

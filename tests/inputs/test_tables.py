@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from fastflow.common.labels import find_classes, match_labels
+from fastflow.inputs.cells import open_layouts
 from fastflow.inputs.tables import read_table
 
 CLEAN = "file,label\nimg/é 1.jpg,NA\nimg/2.jpg,None\n"
@@ -14,7 +15,6 @@ VARIANTS = {
     "clean": CLEAN.encode(),
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": CLEAN.replace("\n", "\r").encode(),
-    "windows-1252": CLEAN.encode("cp1252"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "semicolons": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
     "title and blanks": ("Labels, second round\n,\n\n" + CLEAN + ",\n\n").encode(),
@@ -144,3 +144,21 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(5 << 30)
     with pytest.raises(ValueError, match="the limit is 4,294,967,296"):
         read_table(tmp_path / "t.csv", ["label"])
+
+
+def test_a_long_cell_in_another_column(tmp_path):
+    (tmp_path / "t.csv").write_text(f"label,mask\na,{'x' * 200_000}\n")
+    assert read_table(tmp_path / "t.csv", ["label"]).column("label") == ["a"]
+
+
+def test_a_workbook_gives_no_cell_beyond_its_data(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("file", "label"), (), ("a", "x"), ("b",)]:
+        book.active.append(row)
+    for place in ("XFD3", "Z1048576"):
+        book.active[place].font = openpyxl.styles.Font(bold=True)
+    book.active.merged_cells.add("B3:B1048576")
+    book.save(tmp_path / "t.xlsx")
+    with open_layouts(tmp_path / "t.xlsx") as layouts:
+        (rows,) = (list(start()) for start in layouts.values())
+    assert rows == [["file", "label"], [], ["a", "x"], ["b", "x"]]

@@ -17,6 +17,8 @@ def train(photos, out, **options):
     model = fastflow.Model(TinyNet(), ["blue", "red"], preprocess=PREPROCESS)
     defaults = {"finetune": "full", "epochs": 4, "batch_size": 16, "classifier_lr": 0.03}
     defaults |= {"checkpoint": out / "run.safetensors", "progress": False}
+    if options.get("finetune", "full") is None:
+        del defaults["classifier_lr"]
     report = fastflow.fit(model, photos / "train", photos / "val", **defaults | options)
     model.save(out / "model")
     return model, report

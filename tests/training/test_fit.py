@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 import fastflow
-from fastflow.inputs.datasets import LabelledImages, index_labels
+from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.images import read_batch
+from fastflow.inputs.indices import index_labels
 from fastflow.training.ema import MovingAverage
 from fastflow.training.split import split_rows
 from tests.models import PREPROCESS, TinyNet
@@ -117,7 +118,11 @@ def test_fit_takes_every_kind_of_data(photos, kind):
 
     model = colour_model()
     options = QUICK | {"steps": 60, "lr": 2e-3}
-    fastflow.fit(model, data("train"), data("val"), label="colour", root=photos, **options)
+    if isinstance(data("val"), pd.DataFrame):
+        options["root"] = photos
+    if kind not in ("dataset", "loader"):
+        options["label"] = "colour"
+    fastflow.fit(model, data("train"), data("val"), **options)
     for colour in ("red", "blue"):
         assert set(fastflow.sample(model, photos / "val" / colour).label_names) == {colour}
 

@@ -14,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 
 from fastflow.common.checks import check_bytes
 from fastflow.common.files import Location
-from fastflow.common.labels import find_classes, listed, match_labels
-from fastflow.faircal.files.names import Names, parts
+from fastflow.common.labels import listed
+from fastflow.faircal.files.names import Names
 from fastflow.inputs.cells import WORKBOOKS, open_text, text, unpacked_size
+from fastflow.inputs.locate import SUFFIX, parts
 from fastflow.inputs.tables import FILE_COLUMNS, NoColumn, read_table
 
 MAX_BYTES = 16 << 30
@@ -49,28 +50,49 @@ class Embeddings:
             )
         return replace(self, identities=folders)
 
-    def by_table(self, path: Location, identity: str | None, group: str | None) -> "Embeddings":
-        """The images that a table lists, with its identities and groups."""
-        table = read_table(path, [identity] if identity else IDENTITY_KEYS)
-        identity = identity or table.choose(table.find(*IDENTITY_KEYS), "identities", "--identity")
-        names = table.files(None) if table.find(*FILE_COLUMNS) else self.names
-        if self.names and table.find(*FILE_COLUMNS):
-            rows = Names(self.names).rows(table.files(None), table.source)
+    def by_table(
+        self, path: Location, identity: str | None, group: str | None, encoding: str | None = None
+    ) -> "Embeddings":
+        """The images that a table lists, with its identities, exactly as written, and groups."""
+        index = Names(self.names)
+
+        def unnamed(rows: list[list[str]]) -> list[str] | None:
+            """CelebA's list has a file and an identity on each line, and VGGFace2's a path."""
+            columns = list(zip(*rows, strict=True))
+            files = [all(map(SUFFIX.search, own)) for own in columns]
+            if not any(files) and (len(columns) > 1 or "/" in rows[0][0]):
+                files = [index.fits_any([cell]) for cell in rows[0]]
+            if identity or len(columns) > 2 or sum(files) != len(columns) - 1 + (files == [True]):
+                return None
+            return ["file" if own else "identity" for own in files]
+
+        keys = [identity] if identity else IDENTITY_KEYS
+        table = read_table(path, keys, encoding=encoding, unnamed=unnamed)
+        listing = bool(table.find(*FILE_COLUMNS))
+        vectors, groups, names = self.vectors, self.groups, self.names
+        if self.names and listing:
+            rows = np.array(index.rows(table.files(None), table.source))
+            kept = np.flatnonzero(index.embedded(rows, "rows", table.source))
+            table, rows = table.select(kept), rows[kept]
             if (repeated := pd.Index(rows).duplicated()).any():
                 raise ValueError(f"{table.where(repeated)}: that image is listed twice")
             vectors, groups = self.vectors[rows], self.groups and [self.groups[i] for i in rows]
         else:
-            vectors, groups = self.vectors, self.groups
-            _check_count(table.source, len(table.lines), self)
+            _check_count(table.source, len(table.lines), self, listing)
         if group := group or next(iter(table.find(*GROUP_KEYS)), None):
             groups = table.column(group)
-        typed = table.column(identity, filled=True)
-        people = find_classes(typed)
-        identities = [people[i] for i in match_labels(typed, people)]
-        return Embeddings(self.source, vectors, names, identities, groups)
+        found = Embeddings(
+            self.source, vectors, table.files(None) if listing else names, None, groups
+        )
+        if table.header == ["file"]:
+            return found.by_folder()
+        identity = identity or table.choose(table.find(*IDENTITY_KEYS), "identities", "--identity")
+        return replace(found, identities=table.column(identity, filled=True))
 
 
-def read_embeddings(path: Location, names: Location | None = None) -> Embeddings:
+def read_embeddings(
+    path: Location, names: Location | None = None, *, encoding: str | None = None
+) -> Embeddings:
     """`names` is a list or a table of the images, in the order of the rows."""
     path = Path(path)
     arrays = _arrays(path)
@@ -102,7 +124,7 @@ def read_embeddings(path: Location, names: Location | None = None) -> Embeddings
         _check_count(f"its array {key!r}", len(given[key]), found)
         return ["" if cell != cell else text(cell) for cell in given[key].tolist()]
 
-    own = _read_names(Path(names), found) if names else beside(NAME_KEYS)
+    own = _read_names(Path(names), found, encoding) if names else beside(NAME_KEYS)
     return replace(found, names=own, identities=beside(IDENTITY_KEYS), groups=beside(GROUP_KEYS))
 
 
@@ -110,26 +132,32 @@ def _is_vector(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and array.shape[:-1] in ((), (1,))
 
 
-def _check_count(what: str, count: int, embeddings: Embeddings) -> None:
+def _check_count(what: str, count: int, embeddings: Embeddings, named: bool = False) -> None:
     if count != len(embeddings.vectors):
         raise ValueError(
             f"{embeddings.source} has {len(embeddings.vectors):,} embeddings, and {what} has "
-            f"{count:,} rows"
+            f"{count:,} rows{named * ': say which images the embeddings are with --names'}"
         )
 
 
-def _read_names(path: Path, embeddings: Embeddings) -> list[str]:
+def _names_first(rows: list[list[str]]) -> list[str] | None:
+    """A list of identities also names the images."""
+    labelled = all(len(row) == 2 and SUFFIX.search(row[0]) and row[1].isdecimal() for row in rows)
+    return ["file", "identity"] if labelled else None
+
+
+def _read_names(path: Path, embeddings: Embeddings, encoding: str | None) -> list[str]:
     if path.suffix.lower() == ".npy":
         names = list(map(text, _arrays(path)["embeddings"].ravel().tolist()))
     else:
         try:
-            table = read_table(path, NAME_KEYS)
+            table = read_table(path, NAME_KEYS, encoding=encoding, unnamed=_names_first)
             others = [] if table.find(*FILE_COLUMNS) else table.find(*NAME_KEYS)
             names = table.files(others[0] if len(others) == 1 else None)
         except NoColumn:
             if path.suffix.lower() in WORKBOOKS:
                 raise
-            with open_text(path) as file:  # RFW's lists have a number after a tab
+            with open_text(path, encoding) as file:  # RFW's lists have a number after a tab
                 names = [name for line in file if (name := text(line.partition("\t")[0]))]
     _check_count(str(path), len(names), embeddings)
     return names

@@ -1,24 +1,19 @@
 """Finds images by name, however much of the path and the suffix each side has written."""
 
-import posixpath
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import cached_property
 
+import numpy as np
+
 from fastflow.common.labels import listed, spelling
-from fastflow.inputs.tables import plain_path
+from fastflow.inputs.locate import Endings, check_distinct, parts, plain_path
 
-# Only these are suffixes: RFW's identities have dots of their own, as in m.0c7mh2.
-SUFFIX = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?|gif|p[pg]m|heic|avif|npy)$", re.IGNORECASE)
 NUMBERED = re.compile(r"(?:(.+)_)?(\d+)")
-
-Parts = tuple[str, ...]
-
-
-def parts(name: str) -> Parts:
-    return tuple(filter(None, SUFFIX.sub("", plain_path(name)).split("/")))
+ABSENT = -1  # the row of an image that has no embedding
 
 
 class Names:
@@ -26,24 +21,34 @@ class Names:
 
     def __init__(self, names: Sequence[str] | None, groups: Sequence[str] | None = None) -> None:
         self.names, self._groups = names, groups
-        self._paths = [] if names is None else list(map(parts, names))
+        self._absent: list[str] = []
 
     def rows(self, wanted: Sequence[str], source: str) -> list[int]:
         """The row of each name. One of the two paths must end with the whole of the other."""
         if self.names is None:
             return [_row_number(name, source) for name in wanted]
-        rows = self._single(wanted, [self._candidates(name) for name in wanted], source)
-        longest: dict[int, tuple[Parts, str]] = {}
-        for name, row in zip(wanted, rows, strict=True):
-            own = parts(name), name
-            short, long = sorted([longest.get(row, own), own], key=lambda pair: len(pair[0]))
-            if long[0][-len(short[0]) :] != short[0]:
-                raise ValueError(
-                    f"{source} names both {short[1]!r} and {long[1]!r}, which the one embedding "
-                    f"{self.names[row]!r} fits: give the embeddings' names their folders"
-                )
-            longest[row] = long
+        rows = self._single(wanted, list(map(self._index.find, wanted)), source)
+        found = (None if row == ABSENT else self.names[row] for row in rows)
+        check_distinct(wanted, found, source, "embedding")
         return rows
+
+    def fits_any(self, cells: Sequence[str]) -> bool:
+        return any(map(self._index.find, cells))
+
+    def embedded(self, rows: np.ndarray, what: str, source: str) -> np.ndarray:
+        """Which rows of a list have an embedding for each of their images."""
+        kept = (rows != ABSENT).reshape(len(rows), -1).all(axis=1)
+        if not kept.all():
+            assert self.names is not None
+            absent = self._absent
+            message = (
+                f"{source} names {len(absent):,} images that have no embedding: {listed(absent, 3)}"
+            )
+            if not kept.any():
+                raise ValueError(f"{message}. The embeddings' names look like {self.names[0]!r}")
+            left = f"{(~kept).sum():,} of its {len(kept):,} {what} are left out"
+            warnings.warn(f"{message}. {left}", stacklevel=1)
+        return kept
 
     def numbered(self, wanted: Sequence[tuple[str, int]], group: str, source: str) -> list[int]:
         """The row of each (person, number). RFW has a few names in two groups, for two people."""
@@ -64,38 +69,22 @@ class Names:
 
     def _single(self, wanted: Sequence[str], found: list[list[int]], source: str) -> list[int]:
         assert self.names is not None
-        if missing := [name for name, rows in zip(wanted, found, strict=True) if not rows]:
-            raise ValueError(
-                f"{source} names {len(missing):,} images that have no embedding: "
-                f"{listed(missing, 3)}. The embeddings' names look like {self.names[0]!r}"
-            )
+        self._absent = [*{name: 0 for name, rows in zip(wanted, found, strict=True) if not rows}]
         for name, rows in zip(wanted, found, strict=True):
             if len(rows) > 1:
                 raise ValueError(
                     f"{source} names {name!r}, which fits {len(rows)} embeddings: "
                     f"{listed([self.names[row] for row in rows], 3)}"
                 )
-        return [rows[0] for rows in found]
-
-    def _candidates(self, name: str) -> list[int]:
-        assert self.names is not None
-        path, (whole, endings) = parts(name), self._index
-        shorter = (whole.get(path[start:]) for start in range(1, len(path)))
-        rows = whole.get(path) or endings.get(path) or next(filter(None, shorter), [])
-        if len(rows) > 1:  # a.jpg beside a.png
-            suffix = posixpath.splitext(name)[1]
-            return [row for row in rows if self.names[row].endswith(suffix)] or rows
-        return rows
+        return [rows[0] if rows else ABSENT for rows in found]
 
     @cached_property
-    def _index(self) -> tuple[dict[Parts, list[int]], dict[Parts, list[int]]]:
-        """The rows under each whole path, and under each of its endings."""
-        whole, endings = defaultdict(list), defaultdict(list)
-        for row, path in enumerate(self._paths):
-            whole[path].append(row)
-            for start in range(1, len(path)):
-                endings[path[start:]].append(row)
-        return whole, endings
+    def _index(self) -> Endings:
+        return Endings(self.names or [])
+
+    @cached_property
+    def _paths(self) -> list[tuple[str, ...]]:
+        return list(map(parts, self.names or []))
 
     @cached_property
     def _people(self) -> dict[tuple[str, int], list[int]]:

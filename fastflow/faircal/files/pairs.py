@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastflow.common.labels import listed, spelling
 from fastflow.faircal.files.names import Names
 from fastflow.inputs import tables
 from fastflow.inputs.cells import open_layouts, text
+from fastflow.inputs.locate import SUFFIX
 from fastflow.inputs.tables import NoColumn, Table
 
 STEMS = ("file", "p", "path", "image", "img", "filename", "face", "index")
@@ -34,6 +36,13 @@ class Pairs:
     folds: np.ndarray | None
     groups: np.ndarray | None  # [pairs, 2] names
 
+    def embedded(self, index: Names, source: str) -> "Pairs":
+        """Without the pairs that have an image with no embedding."""
+        kept = index.embedded(self.pairs, "pairs", source)
+        if kept.all():
+            return self
+        return Pairs(*(None if own is None else own[kept] for own in vars(self).values()))  # type: ignore[arg-type]
+
 
 def read_pairs(
     sources: Any,
@@ -44,6 +53,7 @@ def read_pairs(
     same: str | None = None,
     group: str | None = None,
     labelled: bool = True,
+    encoding: str | None = None,
 ) -> Pairs:
     """The pairs of a table or a list, or of several.
 
@@ -68,16 +78,18 @@ def read_pairs(
     found = []
     for source in sources:
         try:
-            table = tables.read_table(source, keys, only)
+            table = tables.read_table(source, keys, only, encoding=encoding, unnamed=lambda _: None)
         except NoColumn as error:
-            if columns or (rows := _list_rows(Path(source))) is None:
+            own = None if columns else _without_header(Path(source), index, labelled, encoding)
+            if own is None:
                 advice = "Name the two columns of images with --columns"
                 raise ValueError(f"{error}. {advice}") from None
             if same or group:
                 raise ValueError(f"{source} is a list of pairs, with no columns to name") from None
-            found.append(_from_list(Path(source), rows, index))
+            found.append(own.embedded(index, str(source)))
         else:
-            found.append(_from_table(table, index, columns, same, group, labelled))
+            own = _from_table(table, index, columns, same, group, labelled)
+            found.append(own.embedded(index, table.source))
     if len(found) == 1:
         return found[0]
     joined: dict[str, Any] = {}
@@ -87,6 +99,50 @@ def read_pairs(
             raise ValueError(f"some of {listed(paths)} have {name}, and some do not")
         joined[name] = np.concatenate(values) if len(values) == len(found) else None
     return Pairs(**joined)
+
+
+def _without_header(path: Path, index: Names, labelled: bool, encoding: str | None) -> Pairs | None:
+    """A list like LFW's, two images and a label on each line, or an image on each line."""
+    try:
+        table = tables.read_table(
+            path, ["file1"], encoding=encoding, unnamed=partial(_name_columns, index)
+        )
+    except NoColumn:
+        rows = _list_rows(path, encoding)
+        return None if rows is None else _from_list(path, rows, index)
+    if table.find("file"):
+        return _from_alternate_rows(table, index)
+    if labelled and not table.find("same"):
+        raise ValueError(f"{path} does not say which pairs match: add a column of 1 and 0")
+    return _from_table(table, index, None, None, None, labelled)
+
+
+def _name_columns(index: Names, rows: list[list[str]]) -> list[str] | None:
+    columns = list(zip(*rows, strict=True))
+    flags = [all(spelling(cell) in SAME for cell in own) for own in columns]
+    if index.names is None:
+        images = [all(map(str.isdecimal, own)) for own in columns]
+    else:
+        images = [all(map(SUFFIX.search, own)) or index.fits_any(own) for own in columns]
+    if len(columns) == 3 and any(flags[::2]):
+        label = 2 if flags[2] and (images[0] or not flags[0]) else 0
+        if all(own for i, own in enumerate(images) if i != label):
+            return ["file1", "file2", "same"] if label else ["same", "file1", "file2"]
+    if len(columns) == 2 and all(map(SUFFIX.search, columns[0])) and not images[1]:
+        return ["file", "fold"] if all(map(str.isdecimal, columns[1])) else None
+    return ["file1", "file2"] if images == [True, True] else None
+
+
+def _from_alternate_rows(table: Table, index: Names) -> Pairs:
+    """CALFW and CPLFW give a pair two lines, each with 0 for two people and else more."""
+    marks = table.array("fold", filled=True)
+    if len(marks) % 2 or (marks[::2] != marks[1::2]).any() or "0" not in marks:
+        raise ValueError(
+            f"{table.source} has one image on each line, and they are not pairs as in CALFW's "
+            "list: pass a list of identities as --identities"
+        )
+    rows = np.array(index.rows(table.files("file"), table.source)).reshape(-1, 2)
+    return Pairs(rows, marks[::2] != "0", None, None)
 
 
 def _group_columns(group: str | None) -> list[tuple[str, str]]:
@@ -132,9 +188,9 @@ def _is_pair(row: list[str]) -> bool:
     return len(row) in (3, 4) and row[1].isdecimal() and row[-1].isdecimal()
 
 
-def _list_rows(path: Path) -> list[tuple[int, list[str]]] | None:
+def _list_rows(path: Path, encoding: str | None) -> list[tuple[int, list[str]]] | None:
     """The numbered rows of a list like LFW's, if the file is one."""
-    with open_layouts(path) as layouts:
+    with open_layouts(path, encoding) as layouts:
         for start in layouts.values():
             if any(_is_pair(row[: tables.width_of(row)]) for _, row in tables.top_rows(start())):
                 rows = enumerate(([cell for cell in map(text, row) if cell] for row in start()), 1)
