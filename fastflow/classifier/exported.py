@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastflow.classifier.features import pool
-from fastflow.classifier.probing import IMAGES, Attributes, pick_logits, probe_images
+from fastflow.classifier.probing import IMAGES, PROBABILITIES, Attributes, pick_logits, probe_images
 from fastflow.common.checks import check_bytes
 from fastflow.common.labels import listed, spelling
 from fastflow.common.onnx import check_standard, from_program, open_session
@@ -24,6 +24,15 @@ TORCHSCRIPT = (
 )
 MAX_GRAPH_BYTES = 2**31 - 1  # protobuf's own limit
 LINEAR = ("Gemm", "MatMul", "Conv")
+PASSING = (
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "QuantizeLinear",
+    "DequantizeLinear",
+)
 _NOTE = "fastflow"  # the key of a prepared graph's metadata
 
 
@@ -208,14 +217,23 @@ def wrap(
         named = not {"logits", *map(spelling, attributes)}.isdisjoint(map(spelling, outputs))
         paths = pick_logits(outputs if named else list(outputs.values()), attributes)
         names = [key if isinstance(key, str) else whole.outputs[key] for (key,) in paths]
-        results = [_unsquashed(name, makers) for name in names]
+        results, squashed = [_unsquashed(name, makers) for name in names], _varying(graph)
+        if any(squashed.get(name) and outputs[name].min() >= 0 for name in {*results} & {*names}):
+            raise ValueError(PROBABILITIES)
         features = {feature_layer: True} if feature_layer else _last_inputs(results, graph, makers)
     del graph.graph.output[:], graph.graph.value_info[:], graph.metadata_props[:]
     for name in (*features, *results):
         graph.graph.output.add().name = name
     graph.metadata_props.add(key=_NOTE, value=json.dumps(list(features.values())))
     classifier = OnnxClassifier(graph.SerializeToString())
-    if feature_layer and (found := classifier.graph.run(images)[0]).shape[:-1] != (IMAGES,):
+    found, *_ = both = classifier.graph.run(images)
+    for one, again in zip(both, classifier.graph.run(images[[0, 0]]), strict=True):
+        if (one[0] - again[0]).norm() > 0.03 * one[0].norm():
+            raise ValueError(
+                "the graph's answer for an image is random or depends on its batch, as with "
+                "dropout or BatchNorm in training: export the classifier after eval()"
+            )
+    if feature_layer and found.shape[:-1] != (IMAGES,):
         raise ValueError(
             f"the tensor {feature_layer!r} has shape {list(found.shape)} for {IMAGES} images: "
             "name one of shape [images, width]"
@@ -226,23 +244,24 @@ def wrap(
 def _unsquashed(name: str, makers: dict[str, Any]) -> str:
     """The tensor before a last softmax or sigmoid."""
     node = makers.get(name)
-    while node is not None and node.op_type in (
-        "Identity",
-        "Cast",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-    ):
+    while node is not None and node.op_type in PASSING:
         node = makers.get(node.input[0])
     return node.input[0] if node is not None and node.op_type in ("Softmax", "Sigmoid") else name
 
 
+def _varying(graph: Any) -> dict[str, bool]:
+    """The tensors that depend on the images, and whether each is made of probabilities alone."""
+    found = {_input(graph)[0]: False}
+    for node in graph.graph.node:  # which are in the order that they run
+        if node.op_type != "Shape" and (inputs := [found[n] for n in node.input if n in found]):
+            stays = all(inputs) and node.op_type not in (*LINEAR, "Log")
+            found |= dict.fromkeys(node.output, stays or node.op_type in ("Softmax", "Sigmoid"))
+    return found
+
+
 def _last_inputs(logits: Iterable[str], graph: Any, makers: dict[str, Any]) -> dict[str, bool]:
     """What the last linear layers read, and whether each has its channels last."""
-    varying = {_input(graph)[0]}
-    for node in graph.graph.node:  # which are in the order that they run
-        if node.op_type != "Shape" and not varying.isdisjoint(node.input):
-            varying.update(node.output)
+    varying = _varying(graph)
     found, waiting, visited = {}, list(logits), set()
     for name in waiting:
         if name in visited or name not in varying or (node := makers.get(name)) is None:

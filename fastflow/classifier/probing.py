@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fastflow.classifier.features import pool
 from fastflow.classifier.readout import Features, Key, Logits, Readout, as_matrix, run_hooked
 from fastflow.common.labels import listed, spelling
+from fastflow.common.tensors import shares_memory
 from fastflow.head.space import Space
 
 Attributes = Mapping[str, Sequence[str]]
@@ -22,6 +23,12 @@ IMAGES = 2
 AXES = dict.fromkeys(("linear", "layer_norm", "rms_norm"), -1) | dict.fromkeys(
     ("conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm", "group_norm"), 1
 )
+PROBABILITIES = (
+    "the classifier returns probabilities that are not the softmax or sigmoid of one layer: "
+    "return its logits, or the logarithm of each class's probability"
+)
+SQUASH = ("softmax", "sigmoid", "special_expit")
+UNSQUASH = (*AXES, "log", "log2", "log10", "log1p", "logit", "special_logit", "matmul", "__matmul")
 
 
 def probe_images(shape: Sequence[int], device: torch.device) -> Tensor:
@@ -32,6 +39,7 @@ def probe_images(shape: Sequence[int], device: torch.device) -> Tensor:
 class Origin(NamedTuple):
     axis: int | None  # of the channels
     layers: frozenset[int] = frozenset()  # the calls of linear layers that it comes from directly
+    squashed: bool = False  # whether it is made of what softmaxes or sigmoids gave, and no more
 
 
 class Follower(TorchFunctionMode):
@@ -40,7 +48,6 @@ class Follower(TorchFunctionMode):
     def __init__(self, images: Tensor) -> None:
         super().__init__()
         self.known = {id(images): (images, Origin(1))}  # each is held, so that its id stays its own
-        self.squashed: set[int] = set()  # the memory of what a softmax or sigmoid gave
 
     def origin(self, tensor: Tensor) -> Origin:
         return self.known.get(id(tensor), (None, Origin(None)))[1]
@@ -48,29 +55,23 @@ class Follower(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        output, name, flat = (
-            func(*args, **(kwargs or {})),
-            getattr(func, "__name__", ""),
-            list[Any](),
-        )
+        output, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").rstrip("_")
+        flat: list[Any] = []
         map_aggregate((args, kwargs), flat.append)
         inputs = [self.known[id(x)] for x in flat if id(x) in self.known]
-        made = args[:1] if name == "__setitem__" else output
+        made = args[:1] if func is Tensor.__setitem__ else output
         for tensor in made if isinstance(made, tuple | list) else [made]:
             if inputs and isinstance(tensor, Tensor):
                 layers = frozenset[int]().union(*(origin.layers for _, origin in inputs))
                 axes = (_axis(name, tensor, source, origin.axis) for source, origin in inputs)
                 axis = next((axis for axis in axes if axis is not None), None)
-                self.known[id(tensor)] = tensor, Origin(axis, layers)
-                if name.rstrip("_") in ("softmax", "sigmoid", "special_expit"):
-                    self.squashed.add(_memory(tensor))
+                stays = name not in UNSQUASH and all(origin.squashed for _, origin in inputs)
+                self.known[id(tensor)] = tensor, Origin(axis, layers, stays or name in SQUASH)
         return output
 
     def channels_last(self, tensor: Tensor, what: str) -> bool:
-        axis, wide = (
-            self.origin(tensor).axis,
-            [i for i, n in enumerate(tensor.shape) if i and n > 1],
-        )
+        axis = self.origin(tensor).axis
+        wide = [i for i, size in enumerate(tensor.shape) if i and size > 1]
         axis = wide[0] if axis is None and len(wide) == 1 else axis
         if tensor.shape[:1] != (IMAGES,) or (tensor.ndim > 2 and axis not in (1, tensor.ndim - 1)):
             raise ValueError(
@@ -87,8 +88,9 @@ def _axis(name: str, made: Tensor, source: Tensor, axis: int | None) -> int | No
         return None
     size, step = source.shape[axis], source.stride(axis)
     fits = [i for i in range(1, made.ndim) if made.shape[i] == size]
-    if _memory(made) == _memory(source) and size > 1:  # a view, whose strides show where it went
-        moved = [i for i in range(1, made.ndim) if made.stride(i) == step and made.shape[i] > 1]
+    if shares_memory(made, source) and size > 1:  # a view, whose strides show where it went
+        spans = ((i, made.stride(i), made.stride(i) * made.shape[i]) for i in range(1, made.ndim))
+        moved = [i for i, first, end in spans if first <= step < end]
         return next((i for i in moved if i in fits), next(iter(moved), None))
     if made.ndim == source.ndim and (axis in fits or name in ("cat", "concat")):
         return axis
@@ -97,15 +99,12 @@ def _axis(name: str, made: Tensor, source: Tensor, axis: int | None) -> int | No
     return next(iter(fits), None)
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 class _Call(NamedTuple):
     layer: str
     input: Tensor
     output: Tensor
     width: int  # the number of its output's channels
+    index: int  # among this layer's calls
 
 
 def find_readout(
@@ -125,7 +124,8 @@ def find_readout(
                 named.append(output)
             if layer in is_linear and inputs:
                 width = output.shape[-1 if is_linear[layer] else 1]
-                calls.append(_Call(layer, inputs[0], output.clone(), width))
+                index = sum(call.layer == layer for call in calls)
+                calls.append(_Call(layer, inputs[0], output.clone(), width, index))
                 origin = Origin(follower.origin(output).axis, frozenset([len(calls) - 1]))
                 follower.known[id(output)] = output, origin
 
@@ -138,15 +138,20 @@ def find_readout(
     sources = {
         path: [calls[i] for i in sorted(follower.origin(t).layers)] for path, t in chosen.items()
     }
-    logits = tuple(
-        Logits(path, _before_softmax(t, sources[path], _memory(t) in follower.squashed, attributes))
-        for path, t in chosen.items()
-    )
+
+    def place(call: _Call) -> int:
+        """The last call is the last one in training too, where auxiliary heads may add some."""
+        return -1 if call is [c for c in calls if c.layer == call.layer][-1] else call.index
+
+    logits = []
+    for path, tensor in chosen.items():
+        call = _before_softmax(tensor, sources[path], follower.origin(tensor).squashed, attributes)
+        logits.append(Logits(path) if call is None else Logits(path, call.layer, place(call)))
     if feature_layer is None:
         last = [call for path, t in chosen.items() for call in _last_layers(t, sources[path])]
         # Heads that read one tensor have one set of features.
         distinct = {id(call.input): call for call in last}.values()
-        tapped = {Features(c.layer, True, is_linear[c.layer]): c.input for c in distinct}
+        tapped = {Features(c.layer, True, is_linear[c.layer], place(c)): c.input for c in distinct}
     elif not named:
         raise ValueError(
             f"the layer {feature_layer!r} did not run: name another with feature_layer="
@@ -159,7 +164,7 @@ def find_readout(
         last_axis = follower.channels_last(named[-1], f"the output of {feature_layer!r}")
         tapped = {Features(feature_layer, False, last_axis): named[-1]}
     width = sum(as_matrix(pool(t, one.channels_last), IMAGES).shape[1] for one, t in tapped.items())
-    return Readout(width, tuple(tapped), logits)
+    return Readout(width, tuple(tapped), tuple(logits))
 
 
 def _leaves(output: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -232,26 +237,24 @@ def _described(leaves: Mapping[Path, Tensor]) -> str:
 
 def _before_softmax(
     tensor: Tensor, sources: Sequence[_Call], squashed: bool, attributes: Attributes
-) -> str | None:
-    """The layer whose softmax or sigmoid `tensor` is, if it holds probabilities."""
-    rows, near = as_matrix(tensor, IMAGES), 8 * torch.finfo(tensor.dtype).eps
+) -> _Call | None:
+    """The call whose softmax or sigmoid `tensor` is, if it holds probabilities."""
+    rows = as_matrix(tensor, IMAGES).double()
     own = [c for c in sources if c.output.numel() == rows.numel()]
-    if not squashed and any(torch.equal(c.output.reshape_as(rows), rows) for c in own):
+    near = 8 * max(torch.finfo(t.dtype).eps for t in (tensor, *(c.output for c in own)))
+    if not squashed and any((c.output.reshape_as(rows) == rows).all() for c in own):
         return None
     space = Space(tuple(map(len, attributes.values())))
     for call in own:
-        z = call.output.reshape_as(rows)
+        z = call.output.reshape_as(rows).double()
         forms = [z.sigmoid(), *([z.softmax(1)] if z.shape[1] > 1 else [])]
         forms += [space.softmax(z)] if z.shape[1] == space.width else []
         if any(torch.allclose(form, rows, 0, near) for form in forms):
-            return call.layer
+            return call
     totals = rows.sum(dim=1)
     whole = any(((totals - total).abs() <= near).all() for total in {1, len(attributes)})
-    if squashed or (whole and rows.min() >= 0):
-        raise ValueError(
-            "the classifier returns probabilities that are not the softmax or sigmoid of one "
-            "layer: return its logits, or the logarithm of each class's probability"
-        )
+    if (squashed or whole) and rows.min() >= 0:
+        raise ValueError(PROBABILITIES)
     return None
 
 

@@ -23,11 +23,13 @@ class Features(NamedTuple):
     layer: str
     at_input: bool
     channels_last: bool | None  # None goes by the shape, as in a model of format version 1
+    call: int = -1  # of a layer that runs several times
 
 
 class Logits(NamedTuple):
     path: tuple[Key, ...]  # to a tensor in what the classifier returns
     layer: str | None = None  # whose output stands for that tensor, which is its softmax or sigmoid
+    call: int = -1
 
 
 class Readout(NamedTuple):
@@ -39,37 +41,38 @@ class Readout(NamedTuple):
     encoder_channels_last: bool | None = None  # of the output that a linear probe pools
 
     @classmethod
-    def from_json(cls, width: int, features: Any, logits: Any, **rest: Any) -> "Readout":
-        paths = tuple(Logits(tuple(path), layer) for path, layer in logits)
-        return cls(width, tuple(Features(*one) for one in features), paths, **rest)
+    def from_json(cls, width: int, features: Any, logits: Any, **others: Any) -> "Readout":
+        paths = tuple(Logits(tuple(path), *rest) for path, *rest in logits)
+        return cls(width, tuple(Features(*one) for one in features), paths, **others)
 
     def read(self, classifier: nn.Module, batch: Tensor, training: bool | None = False) -> Encoded:
         """With `training=None`, each of the classifier's modules stays in its own mode."""
-        found: dict[tuple[str, bool], Tensor] = {}  # by layer, and whether it is of the features
+        # What each call of a layer gave, for each of the features and then each of the logits.
+        found: list[list[Tensor]] = [[] for _ in (*self.features, *self.logits)]
+        first = len(self.features)
 
         def hook_for(layer: str) -> Hook:
             def hook(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-                for name, at_input, channels_last in self.features:
-                    if name == layer:
-                        found[layer, True] = pool(inputs[0] if at_input else output, channels_last)
-                if layer in before_softmax:
-                    found[layer, False] = output.clone()  # a sigmoid may follow in place
+                for i, one in enumerate(self.features):
+                    if one.layer == layer:
+                        tapped = inputs[0] if one.at_input else output
+                        found[i].append(pool(tapped, one.channels_last))
+                for i, own in enumerate(self.logits, first):
+                    if own.layer == layer:
+                        found[i].append(output.clone())  # a sigmoid may follow in place
 
             return hook
 
-        layers = [one.layer for one in self.features]
-        before_softmax = [one.layer for one in self.logits if one.layer is not None]
-        hooks = {layer: hook_for(layer) for layer in layers + before_softmax}
+        layers = [one.layer for one in self.features] + [one.layer for one in self.logits]
+        hooks = {layer: hook_for(layer) for layer in layers if layer is not None}
         returned = run_hooked(classifier, batch, hooks, training)
-        for layer in layers:
-            if (layer, True) not in found:
-                raise ValueError(
-                    f"the layer {layer!r} did not run: name another with feature_layer="
-                )
-        features = [found[layer, True] for layer in layers]
+        for layer, calls in zip(layers, found, strict=True):
+            if layer is not None and not calls:
+                raise ValueError(f"the layer {layer!r} did not run: name another as feature_layer=")
+        features = [found[i][one.call] for i, one in enumerate(self.features)]
         logits = [
-            _follow(returned, path) if layer is None else found[layer, False]
-            for path, layer in self.logits
+            _follow(returned, one.path) if one.layer is None else found[i][one.call]
+            for i, one in enumerate(self.logits, first)
         ]
         return Encoded(_side_by_side(features, batch), _side_by_side(logits, batch))
 

@@ -19,3 +19,7 @@ def as_tensor(array: Any) -> Tensor:
         if isinstance(array, Tensor)
         else torch.from_numpy(np.require(array, None, ["C", "W"]))
     )
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -5,7 +5,7 @@ cache is frozen, only what torch records is watched: versions, addresses, layers
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from itertools import chain
 from operator import attrgetter
@@ -74,14 +74,21 @@ class _Watch:
 
     def __init__(self, module: nn.Module, owner: WeightCache) -> None:
         modules = list(module.modules())
-        self.tables = [t for m in modules for t in (vars(m), m._modules) if t]
+        self.tables = [t for m in modules for t in (vars(m), m._modules)]
         fields = [(t, key) for t in self.tables for key in t if key not in OWN_FIELDS]
         self.homes, self.keys = [t for t, _ in fields], [key for _, key in fields]
         self.hooks = [t for m in modules for t in (m._forward_hooks, m._forward_pre_hooks)]
-        self.slots: list[Iterable[Tensor | None]] = [
-            slot.values() for m in modules for slot in (m._parameters, m._buffers) if slot
-        ]
-        self.slots.append([t for home, key in fields for t in _tensors_in(home[key])])
+        slots = [slot for m in modules for slot in (m._parameters, m._buffers)]
+        # Few of these tables hold anything, so it is quick to see when one more does.
+        self.spare = [t for t in (*slots, *self.tables) if not t]
+        self.tables = list(filter(None, self.tables))
+        attributes = [home[key] for home, key in fields]
+        self.held: list[Iterable[Any]] = [slot.values() for slot in slots if slot]
+        self.held.append([value for value in attributes if isinstance(value, Tensor)])
+        for value in attributes:
+            inside = value.values() if isinstance(value, dict) else value
+            if isinstance(value, list | tuple | dict) and any(map(torch.is_tensor, inside)):
+                self.held.append(inside)
         tensors = self.tensors()
         self.counted = [t for t in tensors if not t.is_inference()]
         self.on_gpu = any(t.is_cuda for t in tensors)
@@ -97,7 +104,7 @@ class _Watch:
         self.storages = [weakref.ref(t.untyped_storage(), drop) for t in tensors]
 
     def tensors(self) -> list[Tensor]:
-        return [t for t in chain(*self.slots) if t is not None]
+        return [t for t in chain(*self.held) if isinstance(t, Tensor)]
 
     def has_changed(self) -> bool:
         try:
@@ -110,16 +117,10 @@ class _Watch:
             list(map(len, self.tables)),
             list(map(dict.get, self.homes, self.keys)),
             list(chain(*filter(None, self.hooks))),
-            [t.data_ptr() for t in chain(*self.slots) if t is not None],
+            [t.data_ptr() for t in chain(*self.held) if isinstance(t, Tensor)],
+            any(self.spare),
             list(map(_version, self.counted)),
         )
-
-
-def _tensors_in(attribute: object) -> Iterator[Tensor]:
-    values = attribute.values() if isinstance(attribute, dict) else [attribute]
-    for value in attribute if isinstance(attribute, list | tuple) else values:
-        if isinstance(value, Tensor):
-            yield value
 
 
 _caches: "weakref.WeakKeyDictionary[nn.Module, WeightCache]" = weakref.WeakKeyDictionary()

@@ -39,7 +39,9 @@ def checksum(tensors: Iterable[Tensor]) -> object:
     for tensor in tensors:
         if tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous():
             host.update(tensor.detach().numpy().data)  # the usual case, three times sooner
-        elif tensor.is_cpu:
+            continue
+        host.update(repr(tensor.stride()).encode())  # as a transpose moves no value
+        if tensor.is_cpu:
             host.update(_bytes_of(tensor).numpy().data)
         else:
             remote.setdefault(tensor.device, []).append(_bytes_of(tensor))

@@ -1,6 +1,6 @@
 """What every engine provides, and the check that it must pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -50,6 +50,12 @@ def probes(model: Model, shape: Shape, count: int = 3) -> Tensor:
     grids = [torch.rand(1, shape[0], k, k, generator=generator, device="cpu") for k in sides]
     images = torch.cat([interpolate(grid, shape[1:], mode="bilinear") for grid in grids])
     return (255 * images).to(torch.uint8) if model.preprocess else images
+
+
+def require_rows(outputs: Iterable[Tensor], count: int) -> None:
+    """A trace of two and three images knows nothing of a module that splits a larger batch."""
+    if any(len(output) != count for output in outputs):
+        raise Unfit("its trace holds for small batches alone")
 
 
 def check(

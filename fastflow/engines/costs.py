@@ -17,9 +17,9 @@ from fastflow.engines.base import Shape, probes
 from fastflow.engines.torch import TorchEngine
 from fastflow.model.model import Model
 
-# Tracing and checking take some eight passes, so no fewer images than this can pay for them.
+# Tracing and checking take a dozen passes, so no fewer images than this can pay for them.
 LEAST_IMAGES = 32
-CHECK_IMAGES = 8
+CHECK_IMAGES = 12
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fastflow.backends.triton import Triton
 from fastflow.common import qualification
 from fastflow.common.weight_cache import WeightCache
 from fastflow.engines import costs, onnxruntime, tracing
-from fastflow.engines.base import Engine, Shape, Unfit, first_line, probes
+from fastflow.engines.base import Engine, Shape, Unfit, first_line, probes, require_rows
 from fastflow.engines.cudnn import CudnnEngine, qualify
 from fastflow.engines.torch import TorchEngine, holds_in_half
 from fastflow.head.rows import Encoded
@@ -133,7 +133,9 @@ class Runner:
             return Encoded.join(self.run(engine, part) for part in pixels.split(self.fitting))
         slot, fallback = self.slot, engine
         try:
-            return engine(pixels)
+            found = engine(pixels)
+            require_rows(found, len(pixels))
+            return found
         except OverflowError:
             fallback = TorchEngine(self.model)
             if engine == fallback:

@@ -16,8 +16,8 @@ from torch.overrides import BaseTorchFunctionMode
 
 from fastflow.classifier.features import stand_in
 from fastflow.common.locks import Lock
+from fastflow.common.tensors import shares_memory
 from fastflow.engines.base import Unfit
-from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
 aten = torch.ops.aten
@@ -73,17 +73,16 @@ def has_hooks(classifier: nn.Module) -> bool:
     return any(m._forward_hooks or m._forward_pre_hooks for m in classifier.modules())
 
 
-def reference(model: Model, pixels: Tensor) -> Encoded:
-    """The classifier's own output. It is unfit if a trace would miss some of what it does.
+def refuse_untraceable(model: Model, pixels: Tensor) -> None:
+    """For torch's exporter. `trace` finds the same for itself.
 
-    A comparison of outputs cannot show that: a branch on the pixels may be taken by one image in
-    a thousand.
+    A comparison of outputs cannot show that a trace misses something: a branch on the pixels may
+    be taken by one image in a thousand.
     """
     if has_hooks(model.require_classifier()):
         raise Unfit(HOOKED)
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
-        outputs = model.encode(model.prepare(pixels).as_subclass(_Sealed))
-    return Encoded(*(output.as_subclass(Tensor) for output in outputs))
+        model.encode(model.prepare(pixels).as_subclass(_Sealed))
 
 
 class Trace(NamedTuple):
@@ -95,7 +94,6 @@ class Trace(NamedTuple):
 
     graph: fx.Graph
     constants: dict[str, Tensor]
-    outputs: tuple[Tensor, ...]  # of the module itself, for the first three inputs
 
 
 def trace(module: nn.Module, inputs: Sequence[Tensor], keep: Container[str] | None = None) -> Trace:
@@ -108,7 +106,7 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], keep: Container[str] | No
             outputs = module(*(_Traced.of(x, tape.add(None, (), {}, x), tape) for x in given))
             tape.add(None, tuple(outputs), {}, None)
     merged = _Merged(*tapes)
-    return Trace(merged.graph, merged.constants, tuple(map(_value, outputs)))
+    return Trace(merged.graph, merged.constants)
 
 
 @dataclass(eq=False)
@@ -146,7 +144,7 @@ class _Traced(Tensor):
     def of(value: Tensor, call: _Call, tape: _Tape, source: Any = None) -> "_Traced":
         self = value.as_subclass(_Traced)
         self.value, self.call, self.origin, self.tape = value, call, call, tape
-        if isinstance(source, _Traced) and _memory(value) == _memory(source.value):
+        if isinstance(source, _Traced) and shares_memory(value, source.value):
             self.source, self.source_call = source, source.call
         return self
 
@@ -214,10 +212,6 @@ def _call(x: Any) -> Any:
 
 def _value(x: Any) -> Any:
     return x.value if isinstance(x, _Traced) else x
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _per_image(few: Any, more: Any) -> int:

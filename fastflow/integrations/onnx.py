@@ -24,7 +24,7 @@ from fastflow.engines.onnxruntime.graph import export as export_graph
 from fastflow.engines.torch import TorchEngine
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
-from fastflow.head.rows import as_rows
+from fastflow.head.rows import Encoded, as_rows
 from fastflow.head.solvers import Schedule, schedule
 from fastflow.inference.job import Job
 from fastflow.inputs.images import Images, as_items, read_batch
@@ -138,12 +138,12 @@ def _unexportable(error: Exception) -> ValueError:
     return ValueError(f"the classifier cannot be exported: {cause}. The head alone can (head_only)")
 
 
-def _encode(model: Model, pixels: Tensor) -> list[Tensor]:
+def _encode(model: Model, pixels: Tensor) -> Encoded:
     try:
-        parts = [tracing.reference(model, part) for part in pixels.split(model.batch_size())]
+        tracing.refuse_untraceable(model, pixels[:3])
     except ValueError as error:
         raise _unexportable(error) from error
-    return list(map(torch.cat, zip(*parts, strict=True)))
+    return TorchEngine(model)(pixels)
 
 
 def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str, Tensor]:

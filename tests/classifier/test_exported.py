@@ -15,6 +15,8 @@ from tests.models import PREPROCESS, TinyNet
 TWO = ["blue", "red"]
 IMAGES = torch.randint(256, (5, 3, 16, 16), generator=torch.Generator().manual_seed(0)).byte()
 WEIGHT = np.float32([[-4, 4], [0, 0], [4, -4]])
+SOFTMAX = helper.make_node("Softmax", ["z"], ["p"])
+NOISE = helper.make_node("RandomNormalLike", ["z"], ["r"], scale=9.0)
 
 
 def colour_graph(batch="n", last=(), channels_last=False, outputs=("y",)):
@@ -43,8 +45,25 @@ def colour_graph(batch="n", last=(), channels_last=False, outputs=("y",)):
         {"last": [helper.make_node("Softmax", ["z"], ["y"])]},
         {"last": [helper.make_node("Squeeze", ["z"], ["y"])], "batch": 1},
         {"outputs": ("h", "y")},
+        {
+            "last": [
+                SOFTMAX,
+                helper.make_node("Constant", [], ["step"], value_float=1 / 255),
+                helper.make_node("QuantizeLinear", ["p", "step"], ["q"]),
+                helper.make_node("DequantizeLinear", ["q", "step"], ["y"]),
+            ]
+        },
     ],
-    ids=["free", "one", "four", "channels last", "softmax", "squeezed", "features first"],
+    ids=[
+        "free",
+        "one",
+        "four",
+        "channels last",
+        "softmax",
+        "squeezed",
+        "features first",
+        "quantised",
+    ],
 )
 def test_a_graph_gives_its_own_features_and_probabilities(options):
     graph = colour_graph(**options)
@@ -117,6 +136,8 @@ def test_torchscript_is_shown_the_way_forward(tmp_path):
     ("graph", "options", "message"),
     [
         ({"last": [helper.make_node("Run", ["z"], ["y"], domain="own")]}, {}, "operators.*own.Run"),
+        ({"last": [SOFTMAX, helper.make_node("Add", ["p", "p"], ["y"])]}, {}, "probabilities that"),
+        ({"last": [NOISE, helper.make_node("Add", ["z", "r"], ["y"])]}, {}, r"after eval\(\)"),
         ({}, {"classes": ["a", "b", "c"]}, "a logit for each of the 3"),
         ({}, {"feature_layer": "pool"}, "no tensor 'pool'.*'h'"),
         ({}, {"preprocess": fastflow.Preprocess(8, [0] * 3, [1] * 3)}, r"fails on the \[3, 8, 8\]"),

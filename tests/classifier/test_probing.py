@@ -68,6 +68,8 @@ WORK = {
     "log softmax": (lambda n, h, aux: n.fc(h).log_softmax(1), TWO, fc),
     "exp of it": (lambda n, h, aux: n.fc(h).log_softmax(1).exp(), TWO, fc),
     "sigmoid": (lambda n, h, aux: n.one(h).sigmoid()[:, 0], TWO, one),
+    "shared layer": (lambda n, h, aux: (fc(n, h), fc(n, -h)), TWO, fc),
+    "log of a mean": (lambda n, h, aux: ((fc(n, h) + fc(n, h)) / 2).log(), TWO, fc),
     "tuple of heads": (lambda n, h, aux: (n.fc(h), n.size(h)), BOTH, both),
     "dict of heads": (lambda n, h, aux: {"size": n.size(h), "Red": fc(n, h), "h": h}, BOTH, both),
     "joined heads": (lambda n, h, aux: torch.cat([n.fc(h), n.size(h)], 1), BOTH, both),
@@ -113,6 +115,8 @@ def test_an_engine_reads_the_same_logits(kind):
         (lambda n, h, aux: (n.size(h), n.fc(h)), BOTH, r"no output with.*0: \[2, 3\].*1: "),
         (lambda n, h, aux: (fc(n, h) + aux.softmax(1)) / 2, TWO, "probabilities that are not"),
         (lambda n, h, aux: (n.one(h) / 3).sigmoid(), TWO, "probabilities that are not"),
+        (lambda n, h, aux: 100 * fc(n, h), TWO, "probabilities that are not"),
+        (lambda n, h, aux: (n.one(h).sigmoid() + n.one(-h).sigmoid() ** 2) / 2, TWO, "probabilit"),
         (lambda n, h, aux: n.fc(h).argmax(1), TWO, "must return logits"),
         (lambda n, h, aux: h @ n.fc.weight.T, TWO, "no linear layer makes.*feature_layer="),
     ],
@@ -143,6 +147,17 @@ def test_a_named_layer_is_averaged_over_its_pixels(name, options, size, layer, a
     model = fastflow.Model(net.eval(), TWO, preprocess=preprocess, feature_layer=layer)
     net.get_submodule(layer).register_forward_hook(lambda *args: outputs.append(args[2].mean(axes)))
     torch.testing.assert_close(model.encode(images).features, outputs[0])
+
+
+def test_channels_are_followed_through_a_shuffle():
+    net = torchvision.models.shufflenet_v2_x0_5(num_classes=2)
+    model = fastflow.Model(net, TWO, input_shape=(3, 96, 64), feature_layer="stage4")
+    assert model.head.feature_width == 192
+
+
+def test_a_narrow_classifier_may_widen_its_logits():
+    net = Net(lambda n, h, aux: n.fc(h).float() / 2).bfloat16()
+    assert fastflow.Model(net, TWO, preprocess=PREPROCESS).last_layer == "fc"
 
 
 def test_an_encoders_map_is_averaged_over_its_pixels(tmp_path):

@@ -21,9 +21,10 @@ class Scaled(TinyNet):
     def __init__(self):
         super().__init__()
         self.scale, self.shifts = torch.ones(()), [torch.zeros(2)]
+        self.adapters = nn.Sequential()
 
     def forward(self, x):
-        return super().forward(x) * self.scale + self.shifts[0]
+        return super().forward(self.adapters(x)) * self.scale + self.shifts[0]
 
 
 def fused_step(model):
@@ -37,8 +38,11 @@ UNRECORDED = {
     "through NumPy": lambda m: m.classifier.body[1].running_mean.numpy().__setitem__(7, -9),
     "a tensor in a list": lambda m: m.classifier.shifts[0].data[1:].add_(3),
     "the head": lambda m: m.head.blocks[4].linear.weight.data[1:30].add_(1),
+    "a transpose": lambda m: setattr(w := m.head.time_hidden.weight, "data", w.data.t()),
 }
 RECORDED = {
+    "a first child": lambda m: m.classifier.adapters.append(nn.ReLU()),
+    "a new item": lambda m: m.classifier.shifts.__setitem__(0, torch.tensor([0.0, 3.0])),
     "a buffer": lambda m: m.classifier.body[1].running_mean.add_(1),
     "a plain tensor": lambda m: m.classifier.scale.fill_(9),
     "new data": lambda m: setattr(m.classifier.fc.bias, "data", torch.tensor([0.0, 3.0])),

@@ -100,7 +100,14 @@ class NoSuchOperator(TinyNet):
         return super().forward(torch.special.bessel_j0(x))
 
 
-@pytest.mark.parametrize("kind", [Branching, OneBatchSize, Random, NoSuchOperator])
+class Binary(TinyNet):
+    def forward(self, x):
+        h = self.body(x).mean(dim=(2, 3))
+        h.data = h.data.sign()
+        return self.fc(h)
+
+
+@pytest.mark.parametrize("kind", [Binary, Branching, OneBatchSize, Random, NoSuchOperator])
 def test_what_a_trace_would_get_wrong_stays_eager(kind, eager_to_prepare, capfd):
     model, white = wrap(kind()), torch.full((5, 3, 16, 16), 255, dtype=torch.uint8)
     with pytest.warns(UserWarning, match=r"runs in eager torch: ."):

@@ -8,6 +8,7 @@ import timm
 import torch
 from torch import nn
 from torch.nn import functional
+from torchvision.ops import FrozenBatchNorm2d
 
 import fastflow
 from fastflow.common import cuda_graphs
@@ -244,3 +245,21 @@ def test_a_failed_capture_leaves_the_thread_on_its_stream():
     with pytest.raises(RuntimeError):
         cuda_graphs.Recorder(ones.device).record(lambda: ones.sum().item())
     assert torch.cuda.current_stream() == own
+
+
+def test_a_classifier_that_splits_its_batch_loses_no_row():
+    class Splitting(TinyNet):
+        def forward(self, x):
+            return self.fc(torch.cat([self.body(part) for part in x.split(16)]).mean((2, 3)))
+
+    model, images = wrap(Splitting()), pixels(40)
+    fastflow.optimize(model)
+    with pytest.warns(UserWarning):
+        close(fastflow.sample(model, images), model, images)
+
+
+def test_a_frozen_norm_fuses_in_half():
+    net = TinyNet()
+    net.body[1] = FrozenBatchNorm2d(12)
+    net.body.append(nn.Conv2d(12, 12, 1))
+    assert fastflow.optimize(wrap(net)) == "cudnn"

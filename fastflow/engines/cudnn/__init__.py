@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastflow.common.cuda_graphs import BatchGraphs
-from fastflow.engines import tracing
-from fastflow.engines.base import HEADROOM, NARROW, Shape, check, probes
+from fastflow.engines.base import HEADROOM, NARROW, Shape, check, probes, require_rows
 from fastflow.engines.cudnn import fusion
+from fastflow.engines.torch import TorchEngine
 from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
@@ -18,7 +18,7 @@ class CudnnEngine:
 
     def __init__(self, model: Model, shape: Shape, half: bool, stem: bool) -> None:
         pixels = probes(model, shape).to(model.device)
-        right = tracing.reference(model, pixels)
+        right = TorchEngine(model)(pixels)
         dtype = torch.float16 if half else torch.float32
         with torch.inference_mode(False), torch.no_grad():
             self.module = fusion.fuse(model, model.prepare(pixels[:2]), dtype, stem)
@@ -34,6 +34,7 @@ class CudnnEngine:
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What a graph holds: features, logits, and a sum that an image's overflow spoils."""
         features, logits = self.module(pixels)
+        require_rows((features, logits), len(pixels))
         total = features.sum(dim=1) + logits.sum(dim=1)
         if self.bound and pixels.is_floating_point():
             peaks = torch.linalg.vector_norm(pixels.flatten(1), torch.inf, dim=1)

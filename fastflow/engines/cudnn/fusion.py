@@ -38,11 +38,11 @@ def _trace(model: Model, example: Tensor, dtype: torch.dtype) -> fx.GraphModule:
     encoder = copy.deepcopy(tracing.Encoder(model)).requires_grad_(False)
     for layer in encoder.modules():
         # A variance may be beyond float16, although what it folds into is not.
-        if not hasattr(layer, "running_var"):
+        if not hasattr(layer, "num_batches_tracked"):
             for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
                 tensor.data = tensor.to(dtype) if tensor.is_floating_point() else tensor
     # With no operation in place, nodes can be moved and layouts changed freely.
-    graph, constants, _ = tracing.trace(encoder, [example.to(dtype).contiguous()])
+    graph, constants = tracing.trace(encoder, [example.to(dtype).contiguous()])
     module = fx.GraphModule(constants, graph)
     for node in _calls(module, aten.view.default):
         node.target = aten.reshape.default

@@ -14,6 +14,7 @@ from fastflow.engines import tracing
 from fastflow.engines.base import EXACT, Shape, Unfit, check, probes
 from fastflow.engines.onnxruntime.graph import export, to_onnx
 from fastflow.engines.onnxruntime.operators import RULES
+from fastflow.engines.torch import TorchEngine
 from fastflow.head.rows import Encoded
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model.model import Model
@@ -68,11 +69,11 @@ def trace(
         raise Unfit(tracing.HOOKED)
     pixels, encoder = probes(model, shape), tracing.Encoder(model)
     if general:
-        right = tracing.reference(model, pixels)
+        tracing.refuse_untraceable(model, pixels)
         graph = export(encoder, {"images": model.prepare(pixels)}, Encoded._fields)
     else:
         traced = tracing.trace(encoder, [model.prepare(pixels)], RULES)
-        right, graph = Encoded(*traced.outputs), to_onnx(traced, ["images"], Encoded._fields)
+        graph = to_onnx(traced, ["images"], Encoded._fields)
     engine = OnnxRuntimeEngine(graph, model.preprocess, threads, few)
-    check(model, engine, pixels, right, EXACT)
+    check(model, engine, pixels, TorchEngine(model)(pixels), EXACT)
     return graph, engine

@@ -136,7 +136,7 @@ def _varint(n: int) -> bytes:
 def export(module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str]) -> bytes:
     """Traces and writes a module. If that fails, torch's general exporter has a try.
 
-    It takes seconds, and meanwhile changes torch's settings for every thread, so no engine uses it.
+    It takes seconds, and meanwhile changes torch's settings for every thread, so no job calls it.
     """
     with contextlib.suppress(Unfit):
         return to_onnx(tracing.trace(module, [*inputs.values()], RULES), [*inputs], outputs)
