@@ -46,7 +46,7 @@ class WeightCache:
     def seal(self) -> None:
         """Note the weights' values, before something is made from them."""
         if self._checksum is None and (watch := self._watch):
-            self._checksum = checksum(watch.tensors())
+            self._checksum = checksum(watch.tensors)
 
     def digest(self) -> str:
         if self._digest is None:
@@ -63,7 +63,7 @@ class WeightCache:
         # While the caller records a CUDA graph, no value can be read.
         if watch.on_gpu and torch.cuda.is_current_stream_capturing():
             return True
-        return checksum(watch.tensors()) == self._checksum
+        return checksum(watch.tensors) == self._checksum
 
     def drop(self) -> None:
         self._watch, self.entries = None, {}
@@ -89,7 +89,7 @@ class _Watch:
             inside = value.values() if isinstance(value, dict) else value
             if isinstance(value, list | tuple | dict) and any(map(torch.is_tensor, inside)):
                 self.held.append(inside)
-        tensors = self.tensors()
+        self.tensors = tensors = [t for t in chain(*self.held) if isinstance(t, Tensor)]
         self.counted = [t for t in tensors if not t.is_inference()]
         self.on_gpu = any(t.is_cuda for t in tensors)
         self.state = self._state()
@@ -103,9 +103,6 @@ class _Watch:
         # device that the module has left.
         self.storages = [weakref.ref(t.untyped_storage(), drop) for t in tensors]
 
-    def tensors(self) -> list[Tensor]:
-        return [t for t in chain(*self.held) if isinstance(t, Tensor)]
-
     def has_changed(self) -> bool:
         try:
             return self._state() != self.state
@@ -117,7 +114,8 @@ class _Watch:
             list(map(len, self.tables)),
             list(map(dict.get, self.homes, self.keys)),
             list(chain(*filter(None, self.hooks))),
-            [t.data_ptr() for t in chain(*self.held) if isinstance(t, Tensor)],
+            list(map(id, chain(*self.held))),
+            list(map(Tensor.data_ptr, self.tensors)),
             any(self.spare),
             list(map(_version, self.counted)),
         )

@@ -58,9 +58,11 @@ class Job:
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
         """`score` is one to keep even without the draws."""
         rows = as_rows(self.head, features, logits)
-        return self.draw([Batch(*rows)], rows.features.shape[0], score)
+        return self.draw(Batch(*rows), rows.features.shape[0], score)
 
-    def draw(self, batches: Iterable[Batch], count: int, score: str | None = None) -> Result:
+    def draw(
+        self, batches: Batch | Iterable[Batch], count: int, score: str | None = None
+    ) -> Result:
         model, planned, (n, _, _, seed) = self.model, self.plan, self.options
         decision = self.decision
         score = score or (decision.score if isinstance(decision, Calibration) else "")

@@ -48,7 +48,7 @@ def call_size(planned: Plan, width: int, n: int) -> tuple[int, int]:
 def draw(
     head: Head,
     planned: Plan,
-    batches: Iterable[Batch],
+    batches: Batch | Iterable[Batch],
     count: int,
     n: int,
     noise: Source,
@@ -58,7 +58,12 @@ def draw(
     """The probs, with the draws or else with their votes and the `wanted` "interval" or "ttest"."""
     space = head.space
     limit, at_once = call_size(planned, space.width, n)
-    spans = [slice(0, n)] if n <= at_once else list(slices(n, at_once))
+    if keep_draws and isinstance(batches, Batch) and 0 < count <= limit and n <= at_once:
+        # One call needs no joining, and a server's request is short enough for that to show.
+        features, logits = _place(batches.features, planned), _place(batches.logits, planned)
+        drawn, mean, _ = _run(head, planned, features, logits, noise, slice(0, count), slice(0, n))
+        return Drawn(_probs(head, mean), drawn)
+    spans = list(slices(n, at_once))
     if keep_draws and count * n * space.width > MAX_KEPT_VALUES:
         raise ValueError(
             f"{count:,} images × {n:,} draws × {space.width:,} classes is more than the limit of "
@@ -83,7 +88,7 @@ def draw(
             found[name][rows] += part * ((span.stop - span.start) / n) if name == "mean" else part
 
     done = 0
-    for batch in batches:
+    for batch in [batches] if isinstance(batches, Batch) else batches:
         size = batch.features.shape[0]
         for part in slices(size, limit):
             rows = slice(done + part.start, done + part.stop)
@@ -91,14 +96,9 @@ def draw(
             features, logits = _place(features, planned), _place(logits, planned)
             held = []
             for span in spans:
-                drawn, mean, failed = batch.output or planned.backend.run(
-                    features, logits, _place(noise(rows, span), planned)
+                drawn, mean, _ = batch.output or _run(
+                    head, planned, features, logits, noise, rows, span
                 )
-                if failed:
-                    check_values(head, features, logits, rows.start)
-                    image = rows.start + int(mean.sum(dim=1).isfinite().int().argmin())
-                    precision = planned.provenance.head_precision
-                    raise OverflowError(f"image {image}: the head overflowed in {precision}")
                 add("mean", mean, rows, span)
                 if keep_draws:
                     add("draws", drawn, rows, span)
@@ -111,7 +111,7 @@ def draw(
                 if holds:
                     own = score(scored, space, probs, torch.cat(held, dim=1))
                 else:
-                    again = partial(_draw_again, planned, features, logits, noise, rows)
+                    again = partial(_run, head, planned, features, logits, noise, rows)
                     own = _score_in_passes(scored, space, probs, again, spans)
                 add("score", own, rows, spans[0])
         done += size
@@ -123,14 +123,28 @@ def draw(
     return Drawn(_probs(head, found.pop("mean")), **found)
 
 
-def _draw_again(
-    planned: Plan, features: Tensor, logits: Tensor, noise: Source, rows: slice, span: slice
-) -> Tensor:
-    return planned.backend.run(features, logits, _place(noise(rows, span), planned))[0]
+def _run(
+    head: Head,
+    planned: Plan,
+    features: Tensor,
+    logits: Tensor,
+    noise: Source,
+    rows: slice,
+    span: slice,
+) -> Output:
+    """One call of the backend."""
+    start = _place(noise(rows, span), planned)
+    output = _, mean, failed = planned.backend.run(features, logits, start)
+    if failed:
+        check_values(head, features, logits, rows.start)
+        image = rows.start + int(mean.sum(dim=1).isfinite().int().argmin())
+        precision = planned.provenance.head_precision
+        raise OverflowError(f"image {image}: the head overflowed in {precision}")
+    return output
 
 
 def _score_in_passes(
-    name: str, space: Space, probs: Tensor, drawn: Callable[[slice], Tensor], spans: list[slice]
+    name: str, space: Space, probs: Tensor, run: Callable[[slice], Output], spans: list[slice]
 ) -> Tensor:
     """Of one image whose draws are too many to hold, so that they are made again.
 
@@ -140,7 +154,7 @@ def _score_in_passes(
     for group in slices(len(parts), max(1, HELD_VALUES // n)):
         values = probs.new_empty(len(parts[group]), 1, n)
         for span in spans:
-            own = drawn(span).split(space.sizes, dim=2)[group]
+            own = run(span)[0].split(space.sizes, dim=2)[group]
             values[..., span] = torch.stack(list(map(partial(per_draw, name), parts[group], own)))
         found += [summarise(name, row) for row in values]
     return torch.stack(found, dim=1)

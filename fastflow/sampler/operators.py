@@ -85,7 +85,7 @@ def sample(
     count, width = len(features), head.space.width
     source = noise_source("shared", count, n, width, seed, planned.device)
     batch = Batch(*as_rows(head, features, logits))
-    found = draw(head, planned, [batch], count, n, source, keep_draws, None)
+    found = draw(head, planned, batch, count, n, source, keep_draws, None)
     dtype = result_type(weights[0])
     draws = found.draws if keep_draws else None
     draws = logits.new_empty(count, 0, width) if draws is None else draws
