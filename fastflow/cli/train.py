@@ -116,7 +116,7 @@ def run(args: Namespace) -> None:
         pretrained=not args.from_scratch,
         anchored=not (args.no_anchor or args.preset),
         progress=not args.quiet,
-        **({"probe": True} if _is_exported(args) and args.linear_probe else {}),
+        **(common.given(args, probe="linear_probe") if _is_exported(args) else {}),
         **common.given(args, "weights", "size", "resize", "mean", "std"),
         **common.given(args, "method", "conditioning", "seed"),
     ).to(device)

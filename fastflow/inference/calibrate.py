@@ -33,7 +33,7 @@ def calibrate(
     split: Split = None,
     coverage: float | None = None,
     risk: float | None = None,
-    delta: float = DELTA,
+    delta: float | None = None,
     score: str = "confidence",
     n: int = 100,
     solver: str | None = None,
@@ -50,7 +50,7 @@ def calibrate(
         coverage: The share of images to accept: 0.94 unless `risk` is given.
         risk, delta: With probability 1 − `delta`, at most `risk` of the accepted predictions on
             images like these are wrong. That holds overall, not for each group, and needs data
-            that `fit` did not use.
+            that `fit` did not use. `delta` is 0.05 by default.
         score: "confidence", "entropy", "votes", "interval" or "ttest".
         n, solver, steps, seed: How to sample. They become the model's defaults. The solver is the
             method's own, or Heun for a score that needs draws.
@@ -59,8 +59,9 @@ def calibrate(
     check_score(score)
     if risk is not None and coverage is not None:
         raise ValueError("give coverage or risk, not both")
-    if risk is None and delta != DELTA:
+    if risk is None and delta is not None:
         raise ValueError("delta has no effect without risk")
+    delta = DELTA if delta is None else delta
     target = {"risk": risk, "delta": delta} if risk is not None else {}
     target = target or {"coverage": COVERAGE if coverage is None else coverage}
     for name, value in target.items():

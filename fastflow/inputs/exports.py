@@ -160,7 +160,8 @@ class Reader:
         of_row = cells or [""] * len(table.lines)
 
         def load(chosen: Collection[str]) -> LabelledFiles:
-            rows = [row for row, own in enumerate(of_row) if own in chosen]
+            wanted = set(chosen)
+            rows = [row for row, own in enumerate(of_row) if own in wanted]
             part = table if len(rows) == len(of_row) else table.select(rows)
             return replace(self._rows(part, rows), total=len(of_row), index=index_of(data))
 
@@ -185,8 +186,10 @@ class Reader:
         if on_disk:
             self.unused.discard("root")
         files = LabelledFiles(paths, names, columns, self.label, rows, len(rows))
+        if not spread:
+            return files
         kept = [i for i in range(len(rows)) if any(columns[name][i] for name in self.label)]
-        if spread and 0 < len(kept) < len(rows):
+        if 0 < len(kept) < len(rows):
             left = [names[i] for i in sorted(set(range(len(rows))) - set(kept))]
             warnings.warn(
                 f"{len(left)} images in {table.source} are in no class, and are left out: "
@@ -197,15 +200,7 @@ class Reader:
         return files
 
     def _folder(self, folder: Path) -> Source:
-        images = list_images(folder)
-        near = sorted(path for depth in range(3) for path in folder.glob("*/" * depth + "*.*"))
-        near = [p for p in near if not any(map(is_clutter, p.relative_to(folder).parts))]
-        tables = [p for p in near if p.name in METADATA or (not images and SHARD.fullmatch(p.name))]
-        places = sort_images(folder, images)
-        # Class folders may lie beside a table of something else, such as captions.
-        if tables and (len({own for _, own in places.values()}) < 2 or self._has_labels(tables)):
-            return self._tables(folder, tables)
-        found = list(dict.fromkeys(split for split, _ in places.values())) or [""]
+        places = sort_images(folder, list_images(folder))
 
         def load(chosen: Collection[str]) -> LabelledFiles:
             wanted = {path: own for path, (split, own) in places.items() if split in chosen}
@@ -215,7 +210,19 @@ class Reader:
                 paths, names, columns, self.label, [*range(len(paths))], len(paths)
             )
 
-        return Source(str(folder), found, load)
+        found = list(dict.fromkeys(split for split, _ in places.values())) or [""]
+        images = Source(str(folder), found, load)
+        has_classes = len({own for _, own in places.values()} - {""}) > 1
+        near = sorted(path for depth in range(3) for path in folder.glob("*/" * depth + "*.*"))
+        near = [p for p in near if not any(map(is_clutter, p.relative_to(folder).parts))]
+        tables = [path for path in near if path.name in METADATA]
+        if not tables and not has_classes:  # a repository may also hold a picture or two
+            shards = (path for path in near if SHARD.fullmatch(path.name))
+            tables = [path for path in shards if not places or "-of-" in path.name]
+        # Class folders may lie beside a table of something else, such as captions.
+        if tables and (not has_classes or self._has_labels(tables)):
+            return self._tables(folder, tables, images)
+        return images
 
     def _has_labels(self, tables: Sequence[Path]) -> bool:
         def has(path: Path) -> bool:
@@ -226,27 +233,27 @@ class Reader:
 
         return any(path.name == ROBOFLOW or has(path) for path in tables)
 
-    def _tables(self, folder: Path, paths: Sequence[Path]) -> Source:
-        """A table for each split, or several that hold its images."""
-        if len(paths) == 1:
-            return self._table(paths[0])
+    def _tables(self, folder: Path, paths: Sequence[Path], images: Source) -> Source:
+        """Tables for each split. A split of the `images` that has none is read as a folder."""
         places = {
             path: (*path.parent.relative_to(folder).parts, SHARD.sub(r"\1", path.name))
             for path in paths
         }
         level = splits.split_level(places.values())
-        of_table = {
-            p: "" if level is None else "".join(own[level:][:1]) for p, own in places.items()
-        }
+        named = {own[level] for own in places.values() if level is not None and len(own) > level}
+        named |= set(images.splits)
+        of_table = {p: next((n for n in own if n in named), "") for p, own in places.items()}
+        if not any(of_table.values()):
+            return self._table(paths[0]) if len(paths) == 1 else self._by_column(folder, of_table)
+        bare = [name for name in images.splits if name and name not in of_table.values()]
 
         def load(chosen: Collection[str]) -> LabelledFiles:
             _check_one_set(folder, {p: own for p, own in of_table.items() if own in chosen})
             wanted = (self._table(path) for path in paths if of_table[path] in chosen)
-            return _joined([own.load(own.splits) for own in wanted])
+            others = (images.load([name]) for name in bare if name in chosen)
+            return _joined([*(own.load(own.splits) for own in wanted), *others])
 
-        if level is None:
-            return self._by_column(folder, of_table)
-        return Source(str(folder), list(dict.fromkeys(of_table.values())), load)
+        return Source(str(folder), [*dict.fromkeys(of_table.values()), *bare], load)
 
     def _by_column(self, folder: Path, tables: Mapping[Path, str]) -> Source:
         """Tables whose names give no splits, though a column of theirs may."""

@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -22,8 +22,10 @@ SUFFIX = re.compile(
 ELSEWHERE = re.compile(r"/|[A-Za-z][\w+.-]*:/|\.\./|~/")  # a root, a drive or a URL's scheme
 UPLOAD = re.compile(r"(/upload/\d+/)[0-9a-f]{8}-")  # Label Studio puts this before a file's name
 MAX_SEARCHED = 5_000_000  # files
+TRIED = 200  # rows, to learn whether a table's files are anywhere
 
 Parts = tuple[str, ...]
+Finder = Callable[[str], Path | None]
 
 # A cell may be too long for a path, and Path.is_file would raise with all its text.
 is_file = os.path.isfile
@@ -106,8 +108,10 @@ def locate(cells: Sequence[str], folder: Path, source: str, search: bool) -> lis
         return _only(images(path.parent).get(stem, [path]), name, source)
 
     cells = [cell.replace("\\", "/") for cell in cells]
-    paths = list(map(at, cells))
-    if any(map(is_file, paths)):
+    plain = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG")  # most rows need no closer look
+    paths = [folder / c if c.endswith(plain) and c.isascii() else at(c) for c in cells]
+    step = 1 + len(cells) // TRIED
+    if not cells or any(map(is_file, paths[::step])):
         return paths
 
     def moved(cell: str) -> Path | None:
@@ -116,9 +120,19 @@ def locate(cells: Sequence[str], folder: Path, source: str, search: bool) -> lis
         inside = (tail for tail in tails if tail and not ELSEWHERE.match(tail))
         return next(filter(is_file, map(at, inside)), None)
 
-    found = list(map(moved, cells))
-    if search and not any(found):
-        found = _search(cells, folder, source)
+    find: Finder = moved
+    if not any(map(find, cells[::step])) and search:
+        find = _by_name(folder, source)
+    if not any(map(find, cells[::step])) or any(map(is_file, paths)):
+        return paths
+    found = list(map(find, cells))
+    if find is not moved:
+        cell, path = next(pair for pair in zip(cells, found, strict=True) if pair[1])
+        warnings.warn(
+            f"the files of {source} were found by name, {cell!r} as {path}: root= (--root) says "
+            "where they are",
+            stacklevel=1,
+        )
     found = [
         None if own and _other_split(c, own) else own for c, own in zip(cells, found, strict=True)
     ]
@@ -126,24 +140,17 @@ def locate(cells: Sequence[str], folder: Path, source: str, search: bool) -> lis
     return [own or path for own, path in zip(found, paths, strict=True)]
 
 
-def _search(cells: Sequence[str], folder: Path, source: str) -> list[Path | None]:
+def _by_name(folder: Path, source: str) -> Finder:
     """In the subfolders: by the end of the path, or a server's files by their names alone."""
     files = list(islice(_walk(folder), MAX_SEARCHED))
     index = Endings([path.relative_to(folder).as_posix() for path in files])
 
-    def fits(cell: str) -> list[int]:
+    def find(cell: str) -> Path | None:
         names = map(posixpath.basename, spellings(cell) if ELSEWHERE.match(cell) else ())
-        return next(filter(None, map(index.find, (cell, *names))), [])
+        rows = next(filter(None, map(index.find, (cell, *names))), None)
+        return _only([files[row] for row in rows], cell, source) if rows else None
 
-    fitting = ([files[row] for row in fits(cell)] for cell in cells)
-    found = [_only(own, c, source) if own else None for c, own in zip(cells, fitting, strict=True)]
-    if first := next(((cell, own) for cell, own in zip(cells, found, strict=True) if own), None):
-        warnings.warn(
-            f"the files of {source} were found by name, {first[0]!r} as {first[1]}: root= (--root) "
-            "says where they are",
-            stacklevel=1,
-        )
-    return found
+    return find
 
 
 def _other_split(cell: str, path: Path) -> bool:

@@ -28,7 +28,9 @@ def from_one_hot(
             columns = {own: own for own in binary if spelling(own) not in UNLABELLED}
     lacks = f"{table.source} has no column {name!r}"
     if len(columns) < 2:
-        raise NoColumn(f"{lacks}: it has {listed(table.header)}")
+        spread = not classes and sum(_is_binary(table, own) for own in free) > 1
+        advice = spread * ". If each class has a column, name them with --classes"
+        raise NoColumn(f"{lacks}: it has {listed(table.header)}{advice}")
     marks = np.stack([table.flags(own) for own in columns], axis=1)
     if (several := marks.sum(axis=1) > 1).any():
         both = np.array(list(columns))[marks[several.argmax()]].tolist()

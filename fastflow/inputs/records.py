@@ -82,7 +82,7 @@ def single(cell: Any, where: str) -> Any:
     """A list of one label is that label."""
     if isinstance(cell, dict):
         raise ValueError(f"{where} holds objects with {listed(list(cell))}, not text")
-    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0):
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
         if len(cell) > 1:
             raise ValueError(f"{where} holds several values in one cell, {listed(cell, 3)}")
         return single(cell[0], where) if len(cell) else None

@@ -85,7 +85,8 @@ def fit(
     first, second = for_stages(
         preset, options, train_classifier, classifier_epochs, finetune_lr, checkpoint_dir
     )
-    is_encoder = isinstance(model.require_classifier(), Probed)
+    classifier = model.require_classifier()
+    is_encoder = isinstance(classifier, Probed)
     changes = {"train_classifier": train_classifier, "finetune": finetune}
     for name, asked in (changes | {"linear_probe": linear_probe and not is_encoder}).items():
         if asked and not model.trainable:
@@ -93,7 +94,8 @@ def fit(
                 f"{name}= cannot change a classifier that exists only as ONNX or a torch.export "
                 "program: leave it out to train the head alone, or wrap an encoder with probe=True"
             )
-    probes = linear_probe or (is_encoder and not train_classifier)
+    unprobed = isinstance(classifier, Probed) and not classifier.probe.weight.any()
+    probes = linear_probe or (unprobed and not train_classifier)
     given = options | {"classifier_epochs": classifier_epochs, "finetune_lr": finetune_lr}
     for name, why in idle_options(given, train_classifier, finetune, probes):
         raise ValueError(f"{name} has no effect {why}")

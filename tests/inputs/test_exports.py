@@ -165,6 +165,21 @@ def test_a_split_among_classes_and_two_configurations_are_refused(tmp_path):
         read(tmp_path / "b")
 
 
+def test_the_only_table_does_not_stand_for_the_other_splits(tmp_path):
+    draw(tmp_path, ["train/1.png", "test/2.png"])
+    write(tmp_path / "test/metadata.csv", "file_name,label", ["2.png,cat"])
+    with (
+        pytest.warns(UserWarning, match="training on 'train'"),
+        pytest.raises(ValueError, match="train needs one subfolder"),
+    ):
+        read_sets(Reader(PETS), tmp_path, None, None)
+
+
+def test_a_picture_in_a_repository_of_parquet_files(tmp_path):
+    draw(data := export("parquet", tmp_path, ["train"]), ["assets/banner.png"])
+    assert read(data).columns == {"label": LABELS}
+
+
 def test_class_folders_beside_captions(tmp_path):
     draw(tmp_path, ["cat/1.png", "dog/2.png"])
     write(tmp_path / "metadata.csv", "file_name,text", ["cat/1.png,A cat"])

@@ -1,12 +1,14 @@
 """Options that a call would ignore, and data that the model will not meet."""
 
+import onnx
 import pytest
 import torch
 
 import fastflow
+from tests.classifier.test_exported import TWO, colour_graph
 from tests.heads import random_inputs
 from tests.inputs.test_labels import run
-from tests.models import tiny_model
+from tests.models import PREPROCESS, tiny_model
 from tests.predictions import predictions
 
 
@@ -95,3 +97,22 @@ def test_floats_of_another_size(call, wrap):
     sets = [wrap([(torch.randn(3, 24, 20), i % 2) for i in range(4)]) for _ in range(2)]
     with pytest.raises(ValueError, match=r"are 24 × 20, .* at 16 × 16"):
         getattr(fastflow, call)(tiny_model(), *sets[: 1 + (call == "fit")], progress=False)
+
+
+@pytest.mark.parametrize(
+    "option", [{"train_classifier": True}, {"finetune": "lora"}, {"linear_probe": True}], ids=str
+)
+def test_an_exported_classifier_stays_frozen(photos, option):
+    model = fastflow.Model(colour_graph(), TWO, preprocess=PREPROCESS)
+    with pytest.raises(ValueError, match=f"^{next(iter(option))}= cannot change"):
+        fastflow.fit(model, photos / "train", photos / "val", **option)
+
+
+@pytest.mark.parametrize("encoder", [False, True])
+def test_the_command_trains_on_an_exported_backbone(photos, tmp_path, encoder):
+    onnx.save(colour_graph(outputs=("h",) if encoder else ("y",)), path := tmp_path / "net.onnx")
+    given = ["--linear-probe"] if encoder else ["--classes", *TWO, "--val", photos / "val"]
+    given += ["--mean", *PREPROCESS.mean, "--std", *PREPROCESS.std, "--head-steps", 2, "--quiet"]
+    assert run("train", photos / "train", "--backbone", path, *given, "--out", tmp_path / "m") == 0
+    found = fastflow.sample(fastflow.load(tmp_path / "m"), photos / "val").label_names
+    assert list(found) == ["blue"] * 12 + ["red"] * 12
