@@ -15,11 +15,10 @@ from fastflow import __version__
 from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk.journal import journal_for
 from fastflow.bulk.witnesses import witnesses
-from fastflow.common.files import atomic, check_output
+from fastflow.common.files import Location, atomic, check_output
 from fastflow.common.labels import listed
 from fastflow.inference.job import Job, require_model
 from fastflow.inputs import tables, writers
-from fastflow.inputs.datasets import Location
 from fastflow.inputs.images import as_items
 from fastflow.inputs.sources import describe as name_of
 from fastflow.model.model import Model, describe
@@ -33,6 +32,7 @@ def predict(
     *,
     file: str | None = None,
     root: Location | None = None,
+    encoding: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
     workers: int | None = None,
@@ -43,7 +43,7 @@ def predict(
     """Write one row for each image, and return what went wrong with those whose row is empty.
 
     Args:
-        inputs: Image files, folders or tables. `file` and `root` say what is where in a table.
+        inputs: Image files, folders or tables. `file`, `root` and `encoding` are for tables.
         out: A .csv, .tsv or .parquet file, which appears when it is whole. After a kill, the same
             call goes on where it stopped. Or an open text file, which gets CSV as the rows come.
         workers: Processes that read images, in place of threads. On Ray, the number of workers.
@@ -52,7 +52,7 @@ def predict(
         options: `n`, `solver`, `steps`, `seed`, `backend` and `precision`, as for `sample`.
     """
     sources = list(map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
-    names, paths = list_files(sources, file, root)
+    names, paths = list_files(sources, file, root, encoding)
     if isinstance(out, str | os.PathLike):
         images = (path for path in paths if isinstance(path, str))
         check_output(
@@ -65,6 +65,8 @@ def predict(
         for name, value in {"file": file, "root": root}.items():
             if value is not None:
                 raise ValueError(f"{name}= (--{name}) has no effect without a table")
+    if encoding and not any(map(tables.is_text, filter(_is_table, sources))):
+        raise ValueError("encoding= (--encoding) has no effect without a table in a text file")
     on_ray = ray is not False
     if unknown := sorted(options.keys() - {*Options._fields, "backend", "precision"}):
         raise TypeError(f"predict has no option {listed(unknown)}")
@@ -90,6 +92,7 @@ def predict(
             found = (row for p in parts for row in zip(p.errors, *p.columns.values(), strict=True))
             for row, (error, *cells) in zip(bar, found, strict=True):
                 if error:
+                    error = f"{names[row]}: {error}" if isinstance(paths[row], bytes) else error
                     failures.append(error)
                     if on_error:
                         on_error(error)
@@ -111,16 +114,18 @@ def predict(
 
 
 def list_files(
-    sources: Sequence[Path], file: str | None, root: Location | None
-) -> tuple[list[str], list[str]]:
-    """Each image as the user wrote it, and its path."""
+    sources: Sequence[Path], file: str | None, root: Location | None, encoding: str | None
+) -> tuple[list[str], list[Any]]:
+    """Each image as the user wrote it, and its path, or its bytes if a table holds them."""
     names: list[str] = []
-    paths: list[str] = []
+    paths: list[str | bytes] = []
     for source in sources:
         if _is_table(source):
-            table = tables.read_table(source, [file] if file else tables.FILE_COLUMNS)
+            table = tables.read_table(
+                source, [file] if file else tables.IMAGE_COLUMNS, encoding=encoding
+            )
             names += table.files(file)
-            paths += map(str, table.paths(file, root))
+            paths += (p if isinstance(p, bytes) else str(p) for p in table.paths(file, root))
         elif os.path.exists(source):  # noqa: PTH110 (Path.exists would quote base64 in its error)
             found = list(map(str, as_items(source)))
             names += found
@@ -134,9 +139,10 @@ def _is_table(source: Path) -> bool:
     return source.suffix.lower() in tables.SUFFIXES and not source.is_dir()
 
 
-def _fingerprint(job: Job, paths: Sequence[str], options: Mapping[str, Any]) -> str:
+def _fingerprint(job: Job, paths: Sequence[str | bytes], options: Mapping[str, Any]) -> str:
     """Of what decides the answers, as far as that can be read without running the model."""
     layers = re.sub("0x[0-9a-f]+", "", repr(job.model))  # addresses differ in each process
     model = describe(job.model), layers, job.model.calibration, job.digests()
-    parts = __version__, model, sorted(options.items()), Path.cwd(), paths
+    named = [isinstance(path, str) and path for path in paths]  # the journal checks any bytes
+    parts = __version__, model, sorted(options.items()), Path.cwd(), named
     return hashlib.sha256(ascii(parts).encode()).hexdigest()

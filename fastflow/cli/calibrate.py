@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--score", default="confidence", help="confidence, entropy, votes, interval or ttest")
     add("--precision", help="int8, for a threshold that holds under it")
     add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
+    common.add_split_argument(parser, "val")
     common.add_sampling_arguments(parser, backends=False)
     common.add_input_arguments(parser)
 
@@ -31,7 +32,7 @@ def run(args: Namespace) -> None:
     model = fastflow.load(args.model, device=common.pick_device(args))
     save = common.save_in(args, model, "a threshold" if model.calibration else None)
     options = common.given(args, "label", "file", "root", "coverage", "risk", "delta", "score")
-    options |= common.sampling_options(args)
+    options |= common.given(args, "encoding", "split") | common.sampling_options(args)
     done = fastflow.calibrate(model, args.data, progress=not args.quiet, **options)
     out = save()
     for attribute, *values in zip(

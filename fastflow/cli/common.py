@@ -37,10 +37,21 @@ def say(kind: str, message: object) -> None:
     print(f"fastflow: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
+def add_encoding_argument(parser: ArgumentParser) -> None:
+    summary = "of a text table, such as cp932 (default: UTF-8, or else Windows-1252)"
+    parser.add_argument("--encoding", help=summary)
+
+
+def add_split_argument(parser: ArgumentParser, default: str) -> None:
+    summary = f"the split to use, or all (default: {default})"
+    parser.add_argument("--split", action="append", metavar="NAME", help=summary)
+
+
 def add_input_arguments(parser: ArgumentParser, device: bool = True) -> None:
     add = parser.add_argument
     add("--file", metavar="COLUMN", help="a table's column of image files, if not file or path")
     add("--root", type=Path, metavar="FOLDER", help="where its paths start (default: its folder)")
+    add_encoding_argument(parser)
     if device:
         add("--device", help="cpu, cuda or cuda:1 (default: cuda if there is one)")
     add("--overwrite", action="store_true", help="replace what is at --out")

@@ -27,18 +27,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--resamples", type=count, default=1000, help="for the intervals (default: 1000)")
     add("--thumbnails", type=count, metavar="N", help="show the most doubtful images")
     add("--out", type=Path, metavar="FOLDER", help="where to write report.html and report.json")
+    common.add_split_argument(parser, "test, or else val")
     common.add_sampling_arguments(parser, backends=True)
     common.add_input_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     from fastflow.audit.pages import check_destination
+    from fastflow.common.labels import label_columns
     from fastflow.inputs.tables import SUFFIXES
 
     if not args.out:
         common.refuse_unused(args, "without --out", "overwrite")
     source = Path(args.source)
-    shared = common.given(args, "file", "coverage", "resamples", groups="group")
+    shared = common.given(
+        args, "file", "encoding", "split", "coverage", "resamples", groups="group"
+    )
     if source.is_file() or (source.suffix.lower() in SUFFIXES and not source.is_dir()):
         for_a_model = ("thumbnails", "root", "device", *common.sampling_options(args))
         common.refuse_unused(args, "on a table of predictions", *for_a_model)
@@ -50,9 +54,8 @@ def run(args: Namespace) -> None:
         shared |= {"label": args.label[0], "positive": args.positive and args.positive[0]}
         report = fastflow.evaluate_predictions(source, args.data or None, **shared)
     else:
-        # These bring torch, which a table does not need.
+        # This brings torch, which a table does not need.
         from fastflow.inference.evaluate import audited
-        from fastflow.inputs.datasets import label_columns
 
         common.refuse_unused(args, "on a model: it is for a table", "prediction", "probability")
         model = fastflow.load(args.source, device=common.pick_device(args))
@@ -86,5 +89,5 @@ def _data(args: Namespace) -> Iterator[str | Path]:
     for source in args.data:
         paths = []
         with suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):
-            paths = list_files([source], args.file, args.root)[1]
+            paths = list_files([source], args.file, args.root, args.encoding)[1]
         yield from (path for path in [source, *paths] if not isinstance(path, bytes))

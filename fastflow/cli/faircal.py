@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastflow.cli.common import Once, count, given, pick_device, refuse_unused
+from fastflow.cli.common import (
+    Once,
+    add_encoding_argument,
+    count,
+    given,
+    pick_device,
+    refuse_unused,
+)
 
 if TYPE_CHECKING:
     from fastflow.faircal.base import Calibrator
@@ -61,6 +68,7 @@ def _inputs(parser: ArgumentParser, labelled: bool) -> None:
     add("pairs", type=Path, nargs="*", help=PAIRS)
     add("--device", help="cpu, cuda or cuda:1 (default: cuda if there is one)")
     add("--overwrite", action="store_true", help="replace what is at --out")
+    add_encoding_argument(parser)
     add = parser.add_argument_group("what is where").add_argument
     add("--names", type=Path, metavar="FILE", help="the images, in the order of the embeddings")
     add("--columns", nargs=2, metavar="COLUMN", help="a pair's images, if not file1 file2 or p1 p2")
@@ -86,10 +94,15 @@ def _method_options(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from fastflow.inputs.tables import is_text
+
     if not args.out:
         refuse_unused(args, "without --out", "overwrite")
     if not args.pairs:
         refuse_unused(args, "without files of pairs", "columns", "same")
+    tables = [*args.pairs, *given(args, "names", "gallery_names", "identities").values()]
+    if not any(is_text(table) for table in tables if table != "folders"):
+        refuse_unused(args, "without a table or a list in a text file", "encoding")
     {"fit": _fit, "score": _score, "evaluate": _evaluate}[args.action](args)
 
 
@@ -184,12 +197,14 @@ def _score(args: Namespace) -> None:
         refuse_unused(args, f"on {calibrator.method}, which uses no groups", "group")
     if args.fpr is not None:
         calibrator.set_threshold(args.fpr)
-    found = faircal.read_embeddings(args.embeddings, args.names)
+    found = faircal.read_embeddings(args.embeddings, args.names, encoding=args.encoding)
     if args.gallery:
-        gallery = faircal.read_embeddings(args.gallery, args.gallery_names)
+        gallery = faircal.read_embeddings(args.gallery, args.gallery_names, encoding=args.encoding)
         tables = search_gallery(calibrator, found, gallery, top=args.top)
     else:
-        pairs = pairs_for(found, args.pairs, labelled=False, **given(args, "columns", "group"))
+        pairs = pairs_for(
+            found, args.pairs, labelled=False, **given(args, "columns", "group", "encoding")
+        )
         tables = score_pairs(calibrator, found, pairs)
     types = column_types(calibrator)
     rows = (row for t in tables for row in zip(*(t[name].tolist() for name in types), strict=True))
@@ -226,13 +241,15 @@ def _labelled(args: Namespace, folds: int) -> tuple["Embeddings", "Pairs"]:
     from fastflow import faircal
     from fastflow.faircal.files.protocol import pairs_for
 
-    found = faircal.read_embeddings(args.embeddings, args.names)
+    found = faircal.read_embeddings(args.embeddings, args.names, encoding=args.encoding)
     if args.pairs:
         if args.identities or args.identity:
             raise ValueError("give either files of pairs or --identities")
-        return found, pairs_for(found, args.pairs, **given(args, "columns", "group", "same"))
+        return found, pairs_for(
+            found, args.pairs, **given(args, "columns", "group", "encoding", "same")
+        )
     if args.identities and args.identities != "folders":
-        found = found.by_table(args.identities, args.identity, args.group)
+        found = found.by_table(args.identities, args.identity, args.group, args.encoding)
     elif args.group or args.identity:
         raise ValueError("--group and --identity name columns, and there is no table")
     elif args.identities:

@@ -41,7 +41,7 @@ def run(args: Namespace) -> int:
         with tqdm.external_write_mode(sys.stderr):
             say("error", error)
 
-    shared = common.given(args, "file", "root", "overwrite", "workers")
+    shared = common.given(args, "file", "root", "encoding", "overwrite", "workers")
     shared |= {"progress": not args.quiet, "ray": ray, "on_error": report}
     failures = fastflow.predict(
         model, args.inputs, args.out or sys.stdout, **shared, **common.sampling_options(args)

@@ -16,13 +16,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--label", action="append", metavar="COLUMN", help="default: as in training")
     add("--group", action="append", metavar="COLUMN", help="also compare within these groups")
     add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
+    common.add_split_argument(parser, "val")
     common.add_input_arguments(parser, device=False)
 
 
 def run(args: Namespace) -> None:
     model = fastflow.load(args.model)
     save = common.save_in(args, model, "an int8 form" if model.quantised else None)
-    where = common.given(args, "label", "file", "root", groups="group")
+    where = common.given(args, "label", "file", "root", "encoding", "split", groups="group")
     moved = fastflow.quantize(model, args.data, progress=not args.quiet, **where)
     out = save()
     shown = dict.fromkeys(("float32", "int8", "unchanged"), "{:.1%}".format)

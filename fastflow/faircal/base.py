@@ -20,10 +20,12 @@ from fastflow.common.thresholds import allowed, for_false_positives
 from fastflow.faircal.centres import People
 from fastflow.faircal.fitting import CALIBRATIONS, Fitted
 from fastflow.faircal.format import write
+from fastflow.faircal.groups import by_index
 from fastflow.faircal.maps import CHUNK
 from fastflow.faircal.pairing import deal, linked
 from fastflow.faircal.tally import FOLDS, Sample
 from fastflow.faircal.vectors import BLOCK, Vectors, as_matrix, as_pairs, as_same, in_use
+from fastflow.inputs.series import aligned, index_of
 
 BINS = 15
 MAX_CLUSTERS = 2000
@@ -54,6 +56,7 @@ class Calibrator(BaseEstimator):
             groups: For Oracle and GST: one for each image, one for each pair, or [pairs, 2].
         """
         self._check_options()
+        same, groups = by_index(embeddings, pairs, same=same, groups=groups)
         matrix = as_matrix(embeddings)
         given = as_pairs(pairs, len(matrix))
         same = as_same(same, len(given))
@@ -91,6 +94,7 @@ class Calibrator(BaseEstimator):
     def predict_proba(self, embeddings: Any, pairs: Any, groups: Any = None) -> np.ndarray:
         """[pairs, 2]: the probabilities of two people, and of one."""
         check_is_fitted(self, "maps_")
+        (groups,) = by_index(embeddings, pairs, groups=groups)
         matrix = as_matrix(embeddings, self.n_features_in_)
         given = as_pairs(pairs, len(matrix))
         found = np.empty((2, len(given)))
@@ -127,6 +131,7 @@ class Calibrator(BaseEstimator):
             threshold = self.tail_[np.searchsorted(self.ranks_, allowed(count, fpr), "right") - 1]
         else:
             scores = self.predict_proba(embeddings, pairs, groups)[:, 1]
+            (same,) = by_index(embeddings, pairs, same=same)
             scores = scores[~as_same(same, len(scores))]
             self._check_rate(fpr, len(scores))
             threshold = for_false_positives(np.sort(scores), fpr)
@@ -199,9 +204,9 @@ class Calibrator(BaseEstimator):
         near = Vectors.take(left, np.arange(len(left)), self.device)
         device = near.values.device
         own, others = (
-            self._known(side, len(matrix))
-            for side, matrix in zip(
-                groups if self.needs_groups else [None] * 2, (left, right), strict=True
+            self._known(aligned(known, index_of(side), "groups"), len(side))
+            for known, side in zip(
+                groups if self.needs_groups else [None] * 2, (probes, gallery), strict=True
             )
         )
         first, maps = self._clusters(near, own), self.maps_.to(device)

@@ -18,9 +18,7 @@ from torch.utils.data import (
     Subset,
 )
 
-from fastflow.common.files import Location as Location
 from fastflow.common.labels import Attributes, match_labels
-from fastflow.common.labels import label_columns as label_columns
 from fastflow.common.tensors import slices
 from fastflow.inputs.exports import LabelledFiles, Reader, is_export
 from fastflow.inputs.indices import index_labels, label_array, shifted_numbers

@@ -82,7 +82,8 @@ def create_model(
         options: `method`, `anchored`, `conditioning` and `probe`, as for `Model`.
     """
     attributes = name_attributes(classes)
-    name, given = os.fspath(backbone), {"resize": resize, "mean": mean, "std": std}
+    name = os.fspath(backbone)
+    given: dict[str, Any] = {"resize": resize, "mean": mean, "std": std}
     for path in map(Path, filter(None, [name, weights])):
         if path.is_file() and exported.is_torchscript(path):
             raise ValueError(f"{path} is TorchScript: {exported.TORCHSCRIPT}")
@@ -135,7 +136,7 @@ def _is_for_transformers(backbone: str | os.PathLike[str]) -> bool:
 
 def _exported(name: str, size: int | None, given: dict[str, Any]) -> tuple[Any, Preprocess]:
     graph = exported.read_graph(name)
-    fields = given | {"size": size or exported.image_size(graph)}
+    fields: dict[str, Any] = given | {"size": size or exported.image_size(graph)}
     if missing := [key for key in ("size", "mean", "std") if fields[key] is None]:
         named = ", ".join(f"{key}= (--{key})" for key in missing)
         raise ValueError(f"{name} does not say how its images are prepared: give {named}")
@@ -149,7 +150,8 @@ def _timm(name: str, request: Request) -> Built:
         raise ValueError(f"timm has no backbone {name!r}{hint}")
     config = timm.get_pretrained_cfg(name)
     assert config is not None
-    sized = {"img_size": request.size} if request.size and config.fixed_input_size else {}
+    resized = request.size and config.fixed_input_size
+    sized: dict[str, Any] = {"img_size": request.size} if resized else {}
     last = [config.classifier] if isinstance(config.classifier, str) else config.classifier or []
 
     def build(outputs: int) -> nn.Module:

@@ -7,6 +7,7 @@ import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -114,7 +115,7 @@ def test_a_rerun_redoes_only_what_failed_or_changed(job):
     kill_at_the_end(job)
     Image.new("RGB", (20, 20), "red").save(job.folder / "blue" / "0.png")
     job()
-    assert [os.path.basename(path) for path in job.asked[-1]] == ["0.png", "1 é,\n.jpg"]  # noqa: PTH119
+    assert [Path(path).name for path in job.asked[-1]] == ["0.png", "1 é,\n.jpg"]
     assert pd.read_csv(job.out).p_red[0] != pytest.approx(job.expected.p_red[0], abs=1e-3)
     assert list(job.out.parent.iterdir()) == [job.out]
 
@@ -168,6 +169,23 @@ def test_a_fork_does_not_keep_a_killed_job_locked(job):
         assert len(job()) == 1
     finally:
         os.write(release, b".")
+
+
+def test_images_inside_a_table_resume_too(job, tmp_path):
+    good = job.expected.dropna().reset_index(drop=True)
+    cells = [{"bytes": Path(name).read_bytes(), "path": name} for name in good.file]
+    pd.DataFrame({"image": cells}).to_parquet(table := tmp_path / "t.parquet")
+
+    def run():
+        fastflow.predict(job.model, table, job.out, progress=False)
+
+    run.out = job.out
+    kill_at_the_end(run)
+    cells[1]["bytes"], good.iloc[1, 1:] = cells[-1]["bytes"], good.iloc[-1, 1:]
+    pd.DataFrame({"image": cells}).to_parquet(table)
+    run()
+    assert len(job.asked[-1]) == 1
+    same(job.out, good)
 
 
 def test_the_suffix_decides_the_format(job):

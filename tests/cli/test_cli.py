@@ -76,13 +76,13 @@ def test_text_stays_text_in_a_spreadsheet(photos, trained, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
-def test_weights_train_only_the_head(photos, trained, tmp_path, suffix, capsys):
+def test_weights_train_only_the_head(photos, trained, tmp_path, suffix):
     weights = fastflow.load(trained).classifier.state_dict()
     wrapped = {f"module.{name}": tensor for name, tensor in weights.items()}
     (torch.save if suffix == ".pt" else save_file)(wrapped, tmp_path / f"w{suffix}")
     given = ["--weights", tmp_path / f"w{suffix}", "--classes", "blue", "red"]
+    given += ["--val", photos / "val"]
     assert run("train", photos / "train", *SMALL, *given, "--out", tmp_path / "m") == 0
-    assert "images that it has not seen" in capsys.readouterr().err
     after = fastflow.load(tmp_path / "m").classifier.state_dict()
     torch.testing.assert_close(after, weights, rtol=0, atol=0)
 
@@ -130,7 +130,8 @@ def test_val_is_split_by_subject_before_any_training(photos, tmp_path, monkeypat
         ("train {photos}/train --backbone resnet17 --out m", "no backbone 'resnet17'"),
         ("train {photos}/train --val {photos}/train --from-scratch --out m", "also in train"),
         (
-            "train {photos}/train --weights {photos}/val.csv --classes blue red --out m",
+            "train {photos}/train --weights {photos}/val.csv --classes blue red --out m "
+            "--val {photos}/val",
             "state dict",
         ),
         ("train {photos}/train --linear-probe --epochs 3 --out m", "--epochs has no effect"),

@@ -126,8 +126,11 @@ def test_a_model_that_was_replaced_meanwhile_stays(run, monkeypatch, work):
 @pytest.mark.parametrize(
     "command, options",
     [
-        ("predict model val", ["--overwrite", "--file path", "--root ."]),
-        ("calibrate model val.csv", ["--delta 0.1"]),
+        ("predict model val", ["--overwrite", "--file path", "--root .", "--encoding cp932"]),
+        ("calibrate model val.csv", ["--delta 0.1", "--split val"]),
+        ("calibrate model val", ["--file path", "--root .", "--encoding cp932"]),
+        ("quantize model val", ["--file path", "--root .", "--encoding cp932"]),
+        ("evaluate model val", ["--file path", "--root .", "--encoding cp932"]),
         ("evaluate model val.csv", ["--overwrite", "--prediction p", "--probability p"]),
         (
             "evaluate answers.csv --label colour",
@@ -135,9 +138,12 @@ def test_a_model_that_was_replaced_meanwhile_stays(run, monkeypatch, work):
         ),
         ("demo", ["--overwrite"]),
         ("faircal fit faces.npy --identities folders --out o", ["--same s", "--columns a b"]),
-        ("faircal fit faces.npy pairs.csv --method baseline --out o", ["--seed 0", "--group g"]),
+        ("faircal fit faces.npy pairs.csv --method baseline --out o", ["--seed 0", "--group fold"]),
         ("faircal score calibrator faces.npy pairs.csv", ["--group g", "--top 1", "--overwrite"]),
-        ("faircal score calibrator faces.npy --gallery faces.npy", ["--group g", "--columns a b"]),
+        (
+            "faircal score calibrator faces.npy --gallery faces.npy",
+            ["--group g", "--encoding cp932", "--columns a b"],
+        ),
         ("faircal evaluate faces.npy pairs.csv --calibrator calibrator", ["--seed 1"]),
         ("faircal evaluate faces.npy pairs.csv --method baseline", ["--seed 1"]),
     ],
@@ -146,6 +152,23 @@ def test_an_option_that_would_be_ignored_is_refused(run, command, options):
     for option in options:
         error = run(f"{command} {option}")
         assert "has no effect" in error and option.split()[0] in error
+
+
+def test_commands_pass_on_the_encoding_and_the_split(run):
+    Path("val").rename("写真")
+    header, *rows = Path("val.csv").read_text().replace("val/", "写真/").splitlines()
+    rows = [f"{row},{'ab'[i >= 20]}" for i, row in enumerate(rows)]
+    Path("val.csv").write_text("\n".join([f"{header},split", *rows]), "cp932")
+    assert run("predict model val.csv --encoding cp932 --out p.csv") is None
+    assert "写真" in Path("p.csv").read_text("utf-8")
+    for command in ("evaluate", "calibrate", "quantize"):
+        assert run(f"{command} model val.csv --encoding cp932 --split a") is None
+    assert fastflow.load("model").calibration.images == [20]
+    names = [f"顔{i}.jpg" for i in range(160)]
+    Path("names.txt").write_text("\n".join(names), "cp932")
+    Path("two.csv").write_text(f"p1,p2\n{names[0]},{names[1]}", "cp932")
+    score = "faircal score calibrator faces.npy two.csv --names names.txt --out s.csv"
+    assert run(f"{score} --encoding cp932") is None and "顔1" in Path("s.csv").read_text("utf-8")
 
 
 def test_a_repeat_or_a_method_is_not_dropped_in_silence(run):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 import torch
@@ -157,6 +158,24 @@ def test_no_stored_centre_is_a_persons_template(method, chained, photos, tmp_pat
     clone(method).fit(embeddings, pairs, same).save(tmp_path / "c")
     centres = faircal.load(tmp_path / "c").cluster_centers_
     assert (normalize(np.vstack([people, embeddings])) @ normalize(centres).T).max() < 0.8
+
+
+def test_a_series_is_matched_by_its_index():
+    embeddings, pairs = pd.DataFrame(E), pd.DataFrame(PAIRS)
+    same, groups = (pd.Series(own).sample(frac=1, random_state=0) for own in (SAME, GROUPS))
+    found = Oracle().fit(embeddings, pairs, same, groups)
+    expected = Oracle().fit(E, PAIRS, SAME, GROUPS)
+    np.testing.assert_allclose(
+        found.predict_proba(embeddings, pairs, groups)[:, 1], match(expected)
+    )
+    assert found.set_threshold(0.05, embeddings, pairs, same, groups).threshold_ == pytest.approx(
+        expected.set_threshold(0.05, E, PAIRS, SAME, GROUPS).threshold_
+    )
+    np.testing.assert_allclose(
+        found.score_gallery(embeddings[:9], embeddings, (groups, groups)),
+        expected.score_gallery(E[:9], E, (GROUPS[:9], GROUPS)),
+        atol=1e-6,
+    )
 
 
 def test_many_people_keep_their_clusters():

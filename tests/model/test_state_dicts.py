@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from fastflow.model.backbones import create_model
 from fastflow.model.torch_files import read_torch_file
@@ -85,6 +85,17 @@ def test_tensors_are_those_that_torch_loads(tmp_path):
 def test_a_prefix_in_safetensors_and_one_logit_for_two_classes(tmp_path):
     save_file(under("backbone.", weights := state(classes=1)), tmp_path / "w")
     torch.testing.assert_close(load(tmp_path / "w"), weights, rtol=0, atol=0)
+
+
+def test_transformers_takes_a_nested_checkpoint_with_its_older_names(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 32}
+    network = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
+    network.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.save({"state_dict": under("net.", weights), "args": Path()}, tmp_path / "w")
+    torch.testing.assert_close(load(tmp_path / "w", tmp_path), network.state_dict(), rtol=0, atol=0)
 
 
 def test_of_several_sets_a_usual_key_is_named_and_others_are_refused(tmp_path):
