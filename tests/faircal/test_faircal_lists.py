@@ -28,6 +28,7 @@ def listing(tmp_path):
         ("# pairs\n1,a/1.jpg,a/2.jpg\n0,a/2.jpg,b/4.jpg\n", NAMES),
         ("1\t2\tsame\n2\t4\tdifferent\n", NAMES),
         ("1 2 1\n2 4 0\n", NAMES),
+        ("1.jpg 2.jpg 1\n2.jpg 4.jpg -1\n", NAMES),
         ("1.jpg 7\n2.jpg 7\n2.jpg 0\n4.jpg 0\n", NAMES),
         ("0 1 true\n1 3 false\n", None),
     ],

@@ -23,6 +23,7 @@ SIDES = (*((stem + a, stem + b) for stem in STEMS for a, b in ENDINGS), ("left",
 SAME_COLUMNS = ("same", "label", "match", "issame", "is_same", "genuine")
 SAME = {**tables.BOOLEANS, "same": True, "genuine": True, "match": True}
 SAME |= dict.fromkeys(("different", "impostor", "imposter", "mismatch"), False)
+SIGNS = {1: True, -1: False}  # beside 0, −1 may mean that nobody knows
 ASIDE = re.compile(r"#|name,imagenum")
 RFW_FOLD = 600  # rows
 
@@ -119,7 +120,7 @@ def _without_header(path: Path, index: Names, labelled: bool, encoding: str | No
 
 def _name_columns(index: Names, rows: list[list[str]]) -> list[str] | None:
     columns = list(zip(*rows, strict=True))
-    flags = [all(spelling(cell) in SAME for cell in own) for own in columns]
+    flags = [all(spelling(cell) in SAME | SIGNS for cell in own) for own in columns]
     if index.names is None:
         images = [all(map(str.isdecimal, own)) for own in columns]
     else:
@@ -180,7 +181,8 @@ def _from_table(
             raise ValueError(
                 f"{table.where(folds == words[0])}: the fold {words[0]!r} is not a number"
             )
-    return Pairs(pairs, table.flags(same, SAME), folds, groups)
+    signed = set(map(spelling, table.codes(same)[1])) == SIGNS.keys()
+    return Pairs(pairs, table.flags(same, SIGNS if signed else SAME), folds, groups)
 
 
 def _is_pair(row: list[str]) -> bool:
