@@ -300,3 +300,19 @@ def test_every_call_takes_an_encoding(tmp_path):
     for encoding, message in (("utf-8", "is not text in utf-8"), ("klingon", "unknown encoding")):
         with pytest.raises(ValueError, match=message):
             read_table(val, ["label"], encoding=encoding)
+
+
+def test_the_other_commands_read_an_export(tmp_path, capsys):
+    data = export("parquet", tmp_path, ["train", "valid", "test"])
+    model = fastflow.create_model("test_resnet", PETS, pretrained=False, size=32)
+    model.save(saved := tmp_path / "m")
+    assert run("calibrate", saved, data, "--coverage", 0.5, "--quiet") == 0
+    assert "using 'valid'" in capsys.readouterr().err
+    assert run("evaluate", saved, data, "--split", "train", "--resamples", 5, "--quiet") == 0
+    assert "the split 'train'" in capsys.readouterr().out
+    shard = data / "data/test-00000-of-00002.parquet"
+    assert run("predict", saved, shard, "--quiet", "--out", tmp_path / "p.csv") == 0
+    found = pd.read_csv(tmp_path / "p.csv")
+    assert found.file.tolist() == ["test0.png", "test1.png"]
+    expected = fastflow.sample(model, [tmp_path / "test" / name for name in found.file]).probs
+    assert found.p_cat.tolist() == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
