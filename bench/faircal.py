@@ -79,7 +79,7 @@ def scoring():
 def agreement():
     embeddings, pairs, same, *_ = faces()
     ours = faircal.FairCal(strength=0).fit(embeddings, pairs, same)
-    peer = Peer().fit(embeddings, pairs, same)
+    peer = Peer(kept=ours.cluster_centers_).fit(embeddings, pairs, same)
     found, first = (
         ours.predict_proba(embeddings, pairs)[:, 1],
         peer.predict_proba(embeddings, pairs),

@@ -14,5 +14,5 @@ model = fastflow.Model(resnet18(), preprocess=weights)
 with tempfile.TemporaryDirectory() as folder:
     model.save(folder)
     print(sorted(path.name for path in Path(folder).iterdir()))
-    # After `hf upload owner/name FOLDER`, this is fastflow.load("owner/name").
+    # After `hf upload owner/name FOLDER`, this is fastflow.load("hf://owner/name").
     print(fastflow.load(folder).classes[:3])

@@ -12,6 +12,7 @@ import torch
 
 from fastflow.inference.job import Job
 from fastflow.inputs.images import decode_files, read_ahead
+from fastflow.inputs.sources import describe
 from fastflow.model.model import Model
 
 
@@ -35,7 +36,7 @@ def column_types(job: Job) -> dict[str, type]:
 
 
 def answers(
-    model: Model, paths: Sequence[str | Path], *, workers: int = 0, **options: Any
+    model: Model, paths: Sequence[str | Path | bytes], *, workers: int = 0, **options: Any
 ) -> Generator[Answers, None, None]:
     """For the files in order, a batch at a time. The options are `sample`'s."""
     assert model.preprocess is not None
@@ -55,7 +56,8 @@ def answers(
         for i, error in enumerate(errors):
             row = next(rows) if error is None and next(usable) else (None,)
             if None in row:
-                errors[i], row = error or f"{paths[done + i]} gave NaN", (None,) * len(found)
+                errors[i] = error or f"the image {describe(paths[done + i])} gave NaN"
+                row = (None,) * len(found)
             table.append(row)
         done += len(errors)
         yield Answers(dict(zip(found, map(list, zip(*table, strict=True)), strict=True)), errors)

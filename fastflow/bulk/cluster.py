@@ -89,8 +89,8 @@ class Worker:
     def ready(self) -> None:
         """Returns once Ray has found the worker a place, and the model is loaded."""
 
-    def answer(self, names: Sequence[str | Path]) -> list[bulk_answers.Answers]:
-        paths = [self.folder / name for name in names]
+    def answer(self, names: Sequence[str | Path | bytes]) -> list[bulk_answers.Answers]:
+        paths = [name if isinstance(name, bytes) else self.folder / name for name in names]
         return list(bulk_answers.answers(self.model, paths, **self.options))
 
 

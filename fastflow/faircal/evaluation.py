@@ -43,6 +43,8 @@ def evaluate(
             are left out where there are no groups.
         refit: False takes fitted calibrators as they are, and scores every pair.
     """
+    if not refit and folds is not None:
+        raise ValueError("folds has no effect with refit=False, which scores every pair")
     same, groups, folds = by_index(embeddings, pairs, same=same, groups=groups, folds=folds)
     matrix = as_matrix(embeddings)
     pairs = as_pairs(pairs, len(matrix))

@@ -14,7 +14,7 @@ from fastflow.common.stored import Format
 from fastflow.common.weights import cpu_copy, digest
 from fastflow.model.model import Model, describe
 from fastflow.training import parallel
-from fastflow.training.settings import Settings
+from fastflow.training.settings import Settings, idle_options
 
 FORMAT = Format("fastflow-checkpoint", 1)
 
@@ -68,7 +68,12 @@ class Checkpoint:
         for name, tensor in flat.items():
             group, _, key = name.partition("/")
             groups.setdefault(group, {})[key] = tensor.clone()
-        if changed := [name for name, value in self.run.items() if run.get(name) != value]:
+        # An option that had no effect on the run need not be given again, and `fit` refuses it.
+        finetune = (
+            None if run.get("stage") == "features" else "lora" if run.get("adapters") else "full"
+        )
+        idle = dict(idle_options(run, False, finetune, probes=False))
+        if changed := [n for n, value in self.run.items() if run.get(n) != value and n not in idle]:
             raise ValueError(
                 f"{self.path} is from a run with other {', '.join(changed)}: repeat that run to "
                 "resume it, or delete the file to start again"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fastflow.classifier.encoders import Probed
-from fastflow.common.files import Location
+from fastflow.common.files import Location, check_output
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import EncodedSet
 from fastflow.inference.labelled import labelled_rows
@@ -111,6 +111,8 @@ def fit(
             stacklevel=1,
         )
     parallel.join(model)
+    if second.checkpoint and parallel.is_main():  # before the first stage takes its time
+        check_output(Path(second.checkpoint))
     train, val, val_rows = hold_out(model, train, val, subject, second)
 
     encoded = None

@@ -11,14 +11,17 @@ from sklearn.preprocessing import normalize
 class Peer:
     """Tuned: float32 embeddings, one k-means run, and cosines in pieces that stay in the cache."""
 
-    def __init__(self, clusters=100):
-        self.means = KMeans(clusters, n_init=1, random_state=0)
+    def __init__(self, clusters=100, kept=None):
+        self.means, self.kept = KMeans(clusters, n_init=1, random_state=0), kept
 
     def fit(self, embeddings, pairs, same):
         from betacal import BetaCalibration
 
         unit = normalize(embeddings.astype(np.float32, copy=False))
         self.means.fit(unit[np.flatnonzero(np.bincount(pairs.ravel()))])
+        if self.kept is not None:  # without the centres that FairCal leaves out as templates
+            gaps = np.abs(self.means.cluster_centers_[:, None] - self.kept).max(axis=2).min(axis=1)
+            self.means.cluster_centers_ = self.means.cluster_centers_[gaps < 1e-4]
         scores, (first, second) = self.scores(unit, pairs)
         self.maps, self.sizes = {}, np.zeros(self.means.n_clusters)
         with warnings.catch_warnings(action="ignore"):

@@ -9,6 +9,7 @@ import os
 import resource
 import shutil
 import signal
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
@@ -99,6 +100,22 @@ def test_a_checkpoint_resumes(folder, name, tmp_path, monkeypatch):
     assert len(steps) == (6 if name == "classifier" else 0)
     expected = json.loads((folder / "expected.json").read_text())[name]
     assert {step: losses[int(step)] for step in expected} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:training the head did not")
+@pytest.mark.parametrize(("option", "resumes"), [("smoothing", True), ("views", False)])
+def test_a_checkpoint_resumes_without_an_option_that_did_nothing(
+    folder, tmp_path, monkeypatch, option, resumes
+):
+    with safetensors.safe_open(folder / "features.safetensors", "pt") as file:
+        ((key, notes),) = file.metadata().items()
+    notes, path = json.loads(notes), tmp_path / "run.safetensors"
+    notes["run"][option] *= 2
+    tensors = safetensors.torch.load_file(folder / "features.safetensors")
+    safetensors.torch.save_file(tensors, path, {key: json.dumps(notes)})
+    monkeypatch.setattr("fastflow.training.features.augment", None)  # the views are in the file
+    with nullcontext() if resumes else pytest.raises(ValueError, match="other views"):
+        assert train(path, frozen=True)[1]
 
 
 @pytest.mark.parametrize(
