@@ -104,7 +104,7 @@ class _Call(NamedTuple):
     input: Tensor
     output: Tensor
     width: int  # the number of its output's channels
-    index: int  # among this layer's calls
+    number: int  # among this layer's calls
 
 
 def find_readout(
@@ -124,8 +124,8 @@ def find_readout(
                 named.append(output)
             if layer in is_linear and inputs:
                 width = output.shape[-1 if is_linear[layer] else 1]
-                index = sum(call.layer == layer for call in calls)
-                calls.append(_Call(layer, inputs[0], output.clone(), width, index))
+                number = sum(call.layer == layer for call in calls)
+                calls.append(_Call(layer, inputs[0], output.clone(), width, number))
                 origin = Origin(follower.origin(output).axis, frozenset([len(calls) - 1]))
                 follower.known[id(output)] = output, origin
 
@@ -141,7 +141,7 @@ def find_readout(
 
     def place(call: _Call) -> int:
         """The last call is the last one in training too, where auxiliary heads may add some."""
-        return -1 if call is [c for c in calls if c.layer == call.layer][-1] else call.index
+        return -1 if call is [c for c in calls if c.layer == call.layer][-1] else call.number
 
     logits = []
     for path, tensor in chosen.items():

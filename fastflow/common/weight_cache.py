@@ -86,7 +86,7 @@ class _Watch:
         self.held: list[Iterable[Any]] = [slot.values() for slot in slots if slot]
         self.held.append([value for value in attributes if isinstance(value, Tensor)])
         for value in attributes:
-            inside = value.values() if isinstance(value, dict) else value
+            inside: Any = value.values() if isinstance(value, dict) else value
             if isinstance(value, list | tuple | dict) and any(map(torch.is_tensor, inside)):
                 self.held.append(inside)
         self.tensors = tensors = [t for t in chain(*self.held) if isinstance(t, Tensor)]

@@ -283,7 +283,8 @@ def test_auto_takes_the_fastest_backend_that_fits(monkeypatch):
     assert fastflow.sample_features(model, *inputs).backend == "cpu"
     assert fastflow.sample_features(model, *inputs, precision="float64").backend == "torch"
     monkeypatch.setattr(backends.cpu, "UNAVAILABLE", "no compiler")
-    assert fastflow.sample_features(copy.deepcopy(model), *inputs).backend == "torch"
+    with pytest.warns(UserWarning, match="plain torch, as the cpu backend cannot run: no compiler"):
+        assert fastflow.sample_features(copy.deepcopy(model), *inputs).backend == "torch"
     with pytest.raises(ValueError, match="'cpu' cannot run: no compiler"):
         fastflow.sample_features(copy.deepcopy(model), *inputs, backend="cpu")
 

@@ -226,10 +226,3 @@ def test_a_model_moved_to_the_gpu_samples_there(model, inputs):
     on_gpu = sample_features(model.cuda(), *inputs)
     assert on_gpu.probs.is_cuda and on_gpu.draws.is_cuda
     torch.testing.assert_close(on_gpu.probs.cpu(), on_cpu.probs, rtol=0, atol=2e-3)
-
-
-def test_a_missing_extension_is_a_warning(monkeypatch):
-    monkeypatch.setattr("fastflow.backends.cpu.UNAVAILABLE", "it was not built")
-    model = random_model()
-    with pytest.warns(UserWarning, match="plain torch, as the cpu backend cannot run: it was not"):
-        assert sample_features(model, *random_inputs(model, 1)).backend == "torch"
