@@ -54,11 +54,12 @@ class WeightCache:
             self._digest = digest(self.module())  # type: ignore[arg-type]
         return self._digest
 
-    def is_current(self, thorough: bool) -> bool:
+    def is_current(self, read: bool | None) -> bool:
         watch = self._watch
         if watch is None or watch.has_changed():
             return False
-        if self._checksum is None or (self.frozen and not thorough):
+        reads = not self.frozen if read is None else read
+        if self._checksum is None or not reads:
             return True
         # While the caller records a CUDA graph, no value can be read.
         if watch.on_gpu and torch.cuda.is_current_stream_capturing():
@@ -125,17 +126,18 @@ _caches: "weakref.WeakKeyDictionary[nn.Module, WeightCache]" = weakref.WeakKeyDi
 
 
 def weight_cache(
-    module: nn.Module, owner: nn.Module | None = None, *, thorough: bool = False
+    module: nn.Module, owner: nn.Module | None = None, *, read: bool | None = None
 ) -> WeightCache:
     """The module's cache: a new one if the module has changed.
 
     Args:
         owner: What the cache lives no longer than, for a module that may refer to itself.
-        thorough: Read the values even if the cache is frozen.
+        read: Whether to read the values: by default, unless the cache is frozen. Without that,
+            nothing that comes from them may be taken from the cache, or put into it.
     """
     key = module if owner is None else owner
     found = _caches.get(key)
-    if found is None or found.module() is not module or not found.is_current(thorough):
+    if found is None or found.module() is not module or not found.is_current(read):
         found = _caches[key] = WeightCache(module)
     return found
 

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -80,8 +79,7 @@ class Runner:
         self.slot: Slot | None = None  # of the last batch, which `engine` ran in `precision`
         self.engine: str | None = None
         self.precision: str | None = None
-        if weights is not None:
-            self.weights = weights
+        self.checked = weights
 
         if precision == "int8" and not on_cpu:
             raise ValueError(f'precision="int8" runs on the CPU, and the model is on {self.device}')
@@ -99,9 +97,10 @@ class Runner:
             self.variant = Variant(precision, threads, few, few * os.getpid())
             self.size = min(self.size * TASKS * threads // 2, 1024)
 
-    @cached_property
+    @property
     def weights(self) -> WeightCache:
-        return self.model.classifier_cache()
+        self.checked = self.checked or self.model.classifier_cache()
+        return self.checked
 
     def __call__(self, pixels: Tensor) -> Encoded:
         """The features and logits of what `read_batch` gives."""
@@ -119,6 +118,8 @@ class Runner:
             slot.done += costs.Load(len(pixels), 1, self.calls)
             # A thread that finds another one preparing does not wait for it.
             if self._pays(slot, shape, self.left - len(pixels)) and self._qualified(slot, False):
+                self.weights.seal()  # which may find that they have changed, and the slot with them
+                slot = self.slot = self._slot(shape, self.variant)
                 self._prepare(slot, shape, self.variant, wait=False)
                 if slot.refusal:
                     _warn(f"the classifier runs in eager torch: {slot.refusal}")
@@ -167,6 +168,7 @@ class Runner:
                 "only a float32 classifier on a CPU or a CUDA GPU has a faster engine, and not "
                 'under backend="torch" or precision="float64"'
             )
+        self.weights.seal()
         slot = self._slot(shape, self.variant)
         hooked = tracing.has_hooks(self.model.require_classifier())
         if not (slot.engine or hooked) and self._qualified(slot, True):
@@ -197,6 +199,12 @@ class Runner:
             return slot
 
         key = shape, model.preprocess, model.readout, int8 and model.quantised, variant
+        if self.checked is None and variant.precision == "float32":
+            # Eager torch runs the weights themselves, so a call that stays there reads none.
+            unread = self.model.classifier_cache(read=False)
+            slot = unread.get(key, make)
+            if slot.engine is None or unread.frozen:
+                return slot
         return self.weights.get(key, make)
 
     def _pays(self, slot: Slot, shape: Shape, left: int) -> bool:
@@ -221,7 +229,6 @@ class Runner:
         if not tracing.LOCK.acquire(blocking=wait):
             return
         try:
-            self.weights.seal()
             if slot.engine is None and self.on_gpu:
                 slot.engine = self._cudnn(shape, slot.precision == "half", wait)
             elif slot.engine is None:

@@ -52,7 +52,7 @@ class Job:
 
     def runner(self, count: int, shape: Shape | None = None) -> Runner:
         """For `count` images, of `shape` if that is not the one that preprocessing makes."""
-        weights = self.classifier_weights if self.precision.classifier else None
+        weights = self.classifier_weights if self.model.calibration else None  # to read them once
         return Runner(self.model, count, self.precision.classifier, shape, weights)
 
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:

@@ -237,8 +237,8 @@ class Model(nn.Module):
             raise ValueError("this model has no classifier: use fit_features and sample_features")
         return self.classifier
 
-    def classifier_cache(self) -> WeightCache:
-        return weight_cache(self.require_classifier(), self)
+    def classifier_cache(self, read: bool | None = None) -> WeightCache:
+        return weight_cache(self.require_classifier(), self, read=read)
 
     def keep_int8(self, graph: bytes, shape: tuple[int, ...]) -> None:
         """Take `graph` as the 8-bit form of the classifier as it is now."""

@@ -138,3 +138,20 @@ def test_one_number_on_a_gpu():
     before = fastflow.sample_features(model, *inputs).probs
     model.head.out.bias.data[1:].add_(1)
     assert (fastflow.sample_features(model, *inputs).probs - before).abs().max() > 0.01
+
+
+def test_a_call_in_eager_torch_reads_no_weight_and_spoils_no_engine(model, monkeypatch):
+    small, read = torch.randn(2, 3, 8, 8), []
+    before = fastflow.sample(model, IMAGES).probs
+    bias = model.classifier.fc.bias.data
+    bias[1:] += 4
+    with monkeypatch.context() as patch:
+        patch.setattr(costs.Work, "pays", lambda *_: False)
+        patch.setattr(weight_cache, "checksum", lambda t: read.append(t) or weights.checksum(t))
+        assert fastflow.sample(model, small).engine == "torch"
+        assert len(read) == 1  # the head's
+    assert fastflow.sample(model, small).engine == "onnxruntime"
+    bias[1:] -= 4
+    right = fastflow.sample(model, small, backend="torch").probs
+    torch.testing.assert_close(fastflow.sample(model, small, precision="float32").probs, right)
+    torch.testing.assert_close(fastflow.sample(model, IMAGES).probs, before, atol=1e-4, rtol=0)
