@@ -1,6 +1,7 @@
 """`fastflow trajectories`."""
 
 from argparse import ArgumentParser, Namespace
+from io import BytesIO
 from pathlib import Path
 
 import fastflow
@@ -10,6 +11,7 @@ SUMMARY = "plot an image's paths from noise to label"
 SUFFIXES = (
     ".png",
     ".svg",
+    ".svgz",
     ".pdf",
     ".jpg",
     ".jpeg",
@@ -18,7 +20,6 @@ SUFFIXES = (
     ".tiff",
     ".eps",
     ".ps",
-    ".svgz",
 )
 
 
@@ -45,5 +46,7 @@ def run(args: Namespace) -> None:
     options = {"solver": args.solver, "steps": args.steps, "seed": args.seed}
     paths = [fastflow.trajectories(model, [args.image], args.n, **options) for model in models]
     figure = fastflow.plot_trajectories(paths, attribute=args.label)
+    # In memory first, as Pillow's JPEG writer does not notice that a full disk cut it short.
+    figure.savefig(plot := BytesIO(), format=suffix[1:])
     with atomic(args.out, args.overwrite) as draft:
-        figure.savefig(draft, format=suffix[1:])
+        draft.write_bytes(plot.getvalue())

@@ -60,8 +60,14 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise ValueError(f"{folder} names a file, and a model is a folder")
     for name in (CONFIG, CARD):
         check_output(folder / name)
+    path = folder / CONFIG
+    if _is_foreign(path):
+        raise FileExistsError(f"{path} is not a fastflow model's: save in another folder")
+    # Through the link, the original's config would come to name weights that it does not have.
+    if path.is_symlink() and any(map(Path.is_symlink, folder.glob("weights-*.safetensors"))):
+        raise FileExistsError(f"{folder} holds links to a model's files: save in another folder")
     if not overwrite:
-        refuse_existing(folder / CONFIG, f"a model in {folder}")
+        refuse_existing(path, f"a model in {folder}")
 
 
 def write(
@@ -82,8 +88,8 @@ def write(
     check_bytes("the model's config", len(text), MAX_CONFIG_BYTES)
     check_bytes("the model's weights", len(data), MAX_WEIGHTS_BYTES)
     check_destination(folder, overwrite=True)
-    folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / CONFIG
+    path.parent.mkdir(parents=True, exist_ok=True)
     with locked_folder(folder):
         earlier = path.read_bytes() if path.is_file() else b""
         # Saving the same model again loses nothing, and every process under torchrun does so.
@@ -152,6 +158,14 @@ def restore_classifier(
         if prefix + name not in weights or weights[prefix + name].shape != shape:
             raise ValueError(f"{MISFIT}: {recipe['name']} needs {name} of shape {list(shape)}")
     return recipes.build(recipe)
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether another program wrote this config, as transformers does. A damaged one may go."""
+    try:
+        return json.loads(path.read_bytes()).get("format") != FORMAT.name
+    except (FileNotFoundError, ValueError, AttributeError):
+        return False
 
 
 def _read_config(path: Path, text: bytes) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What every command does with --out, and with options that it would ignore."""
 
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -189,3 +190,36 @@ def test_an_exported_classifier_is_a_backbone(run):
     model = create_model("c.pt2", ["blue", "red"], mean=[0.5] * 3, std=[0.25] * 3)
     found, expected = (fastflow.sample(own, "val").probs for own in (model, fastflow.load("model")))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_a_folder_of_links_does_not_break_the_model_that_it_links_to(run):
+    shutil.copytree(Path("model").resolve(), "links", copy_function=os.symlink)
+    with pytest.raises(FileExistsError, match="holds links"):
+        fastflow.Model.from_features(4, ["x", "y"]).save("links", overwrite=True)
+    assert "holds links" in run("calibrate links val.csv")
+    assert run("calibrate links val.csv --out o") is None
+    assert fastflow.load("model").calibration is None
+
+
+def test_a_link_to_a_folder_that_is_not_there_yet_is_followed(run):
+    Path("latest").symlink_to("runs/2")
+    assert run("calibrate model val.csv --out latest") is None
+    assert fastflow.load("runs/2").calibration
+
+
+def test_a_backbones_own_config_is_not_replaced(run):
+    place("vit/config.json").write_text(config := '{"model_type": "vit"}')
+    assert "not a fastflow model's" in run("train val --backbone vit --out vit --overwrite")
+    assert Path("vit/config.json").read_text() == config
+
+
+def test_a_jpeg_that_fills_the_disk_is_an_error(run):
+    Path("o.jpg").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert run("trajectories model --image val/red/1.png --out whole.jpg") is None
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("whole.jpg").stat().st_size - 1, limits[1]))
+    try:
+        error = run("trajectories model --image val/red/1.png --out o.jpg --overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "o.jpg" in error and Path("o.jpg").read_text() == "old"
