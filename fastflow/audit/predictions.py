@@ -52,6 +52,7 @@ def evaluate_predictions(
         prediction: The column of predicted classes, if it has no usual name.
         probability: For two classes, a column with the probability of `positive`.
         file: The column of files in either table, or in both, if it has no usual name.
+        encoding: Of the labels if they are text files, as `predict` always writes UTF-8.
         split: For labels that have a column of splits: by default test, or else val.
     """
     auditor = Auditor(positive, coverage, resamples)
@@ -59,11 +60,14 @@ def evaluate_predictions(
     if file and data is None:
         raise ValueError("file= (--file) has no effect without a table of labels to join")
     sets = named_sets(predictions if data is None else data)
-    if encoding and not any(map(is_text, [predictions, *sets.values()])):
+    for_labels = data is not None and any(map(is_text, sets.values()))
+    if encoding and not (for_labels or is_text(predictions)):
         raise ValueError("encoding= (--encoding) has no effect without a table in a text file")
     keys = [label] if data is None else [*filter(None, [file]), *IMAGE_COLUMNS]
     spare = [prediction] if prediction else PREDICTION_COLUMNS
-    table = read_table(predictions, keys, encoding=encoding, otherwise=spare)
+    table = read_table(
+        predictions, keys, encoding=None if for_labels else encoding, otherwise=spare
+    )
     sections, has_splits = [], False
     for name, source in sets.items():
         labels, notes = table, []

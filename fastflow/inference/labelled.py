@@ -85,6 +85,7 @@ def group_cells(data: Any, groups: GroupColumns) -> dict[str, list[str]]:
 
 def cells_beside(data: Any, values: Any, name: str) -> list[str]:
     """A value for each image, as text. A Series is matched to the data by its index."""
+    values = pd.Series(values) if isinstance(values, Mapping) else values
     values = values.tolist() if isinstance(values, Tensor) else values
     if isinstance(data, LabelledFiles):
         values = data.beside(values, repr(name))

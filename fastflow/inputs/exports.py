@@ -77,7 +77,7 @@ class LabelledFiles:
             return aligned(values, self.index[self.rows], name)
         if own is not None and self.index is None and own.dtype.kind not in "iu":
             return aligned(values, pd.Index(self.names), name)
-        values = aligned(values, self.index, name)
+        values = aligned(values, self.index, name, self.rows)
         return np.asarray(values, object)[self.rows] if len(values) == self.total else values
 
 
@@ -221,6 +221,7 @@ class Reader:
             tables = [path for path in shards if not places or "-of-" in path.name]
         # Class folders may lie beside a table of something else, such as captions.
         if tables and (not has_classes or self._has_labels(tables)):
+            _name_unlisted(places, tables)
             return self._tables(folder, tables, images)
         return images
 
@@ -239,7 +240,7 @@ class Reader:
             path: (*path.parent.relative_to(folder).parts, SHARD.sub(r"\1", path.name))
             for path in paths
         }
-        level = splits.split_level(places.values())
+        level = splits.split_level(places.values(), splits.has_split)
         named = {own[level] for own in places.values() if level is not None and len(own) > level}
         named |= set(images.splits)
         of_table = {p: next((n for n in own if n in named), "") for p, own in places.items()}
@@ -264,6 +265,20 @@ class Reader:
             return _joined([own.load(chosen) for own in sources if set(own.splits) & set(chosen)])
 
         return Source(str(folder), list(dict.fromkeys(chain(*(s.splits for s in sources)))), load)
+
+
+def _name_unlisted(places: Mapping[Path, tuple[str, str]], tables: Sequence[Path]) -> None:
+    """A table in one subfolder says nothing of the others in its split."""
+    homes = {path.parent for path in tables}
+    folders = {path.parent: split for path, (split, own) in places.items() if own}
+    inside = {path for path in folders if homes & {path, *path.parents}}
+    tabled = {folders[path] for path in inside}
+    if left := [path for path in folders if path not in inside and folders[path] in tabled]:
+        warnings.warn(
+            f"{tables[0]} gives the labels, so the images in {listed(left, 3)}, which have no "
+            "table, are left out",
+            stacklevel=1,
+        )
 
 
 def _check_one_set(folder: Path, tables: Mapping[Path, str]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from fastflow.inputs.splits import role, split_level
 UTK_NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d{8,}\b.*")  # age_gender_race_stamp
 UTK_FOLDER = re.compile(r"(crop_)?part\d|utk.*", re.IGNORECASE)  # as its archives unpack
 UTK_COLUMNS = ("age", "gender", "race")
+MAX_SPLITS = 4
 GENDERS = ("Male", "Female")
 RACES = ("White", "Black", "Asian", "Indian", "Others")
 
@@ -30,25 +31,45 @@ def sort_images(folder: Path, paths: Sequence[Path]) -> dict[Path, tuple[str, st
         return {path: ("", "".join(own[:1])) for path, own in places.items()}
     above = {own[:level] for own in folders if len(own) > level}
     start = next((i for i in range(level) if len({own[i] for own in above}) > 1), level)
+    if start < level and (inner := _shared_subfolders(folders, level + 1, start)):
+        raise ValueError(
+            f"the classes in {folder} could be {listed(sorted({own[start] for own in above}))} or "
+            f"{listed(inner)}: pass one of the first as the folder, or list the images in a table"
+        )
 
     def sort(own: tuple[str, ...]) -> tuple[str, str]:
         if len(own) <= level:
             return "", ""
         split, below = own[level], own[level + 1 :]
         # Archives unpack to seg_train/seg_train/forest, or train/images/forest.
-        wrapped = below[:1] == (split,) or (len(below) > 1 and below[0].lower() == "images")
+        # But train/train beside train/bus is a class.
+        wrapped = len(below) > 1 and below[0].lower() in (split.lower(), "images")
         return split, "".join((own[start:level] + below[wrapped:])[:1])
 
     found = {own: sort(own) for own in folders}
     return {path: found[own] for path, own in places.items()}
 
 
+def _shared_subfolders(folders: set[tuple[str, ...]], depth: int, under: int) -> list[str]:
+    """The names at `depth`, if each folder at `under` holds the same few, as it would classes."""
+    found = defaultdict(set)
+    for own in folders:
+        if len(own) > depth:
+            found[own[under]].add(own[depth])
+    first, *others = [*found.values()] or [set()]
+    return sorted(first) if len(first) > 1 and others and all(o == first for o in others) else []
+
+
 def _check_no_split(folder: Path, folders: set[tuple[str, ...]]) -> None:
-    """A split among class folders holds those classes again, or alone has subfolders."""
+    """A split among class folders holds those classes again, or alone has subfolders.
+
+    A few folders that all hold the same subfolders may be splits, as `train` and `ood` are.
+    """
     tops, nested = {own[0] for own in folders if own}, {own[:2] for own in folders if len(own) > 1}
+    alike = len(tops) <= MAX_SPLITS and _shared_subfolders(folders, 1, 0)
     for top, inner in sorted(nested):
         alone = len(nested) > 1 and all(own[0] == top for own in nested)
-        if role(top) and (inner in tops - {top} or alone):
+        if role(top) and (inner in tops - {top} or alone or alike):
             raise ValueError(
                 f"{top!r} in {folder} looks like a split, and {listed(sorted(tops - {top}))} like "
                 "classes: pass one split's folder, or list the images in a table"

@@ -133,9 +133,12 @@ def locate(cells: Sequence[str], folder: Path, source: str, search: bool) -> lis
             "where they are",
             stacklevel=1,
         )
-    found = [
-        None if own and _other_split(c, own) else own for c, own in zip(cells, found, strict=True)
-    ]
+    couples = [(cell.split("/")[-2:-1], own) for cell, own in zip(cells, found, strict=True)]
+    # Where some files of cat/ lie in a cat/ here, one that is found elsewhere is a namesake.
+    here = {own.parent.name for home, own in couples if own and home == [own.parent.name]}
+    for row, (home, own) in enumerate(couples):
+        if own and (_other_split(cells[row], own) or here & {*home} - {own.parent.name}):
+            found[row] = None
     check_distinct(cells, found, source, "file")
     return [own or path for own, path in zip(found, paths, strict=True)]
 

@@ -1,5 +1,6 @@
 """Pandas objects beside other data, matched by their index."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,17 @@ def index_of(*given: Any) -> Any:
     return next((own.index for own in given if hasattr(own, "iloc")), None)
 
 
-def aligned(values: Any, index: Any, name: str) -> Any:
-    """A Series or DataFrame in the order of the data's `index`. Anything else stays as it is."""
+def aligned(values: Any, index: Any, name: str, rows: Sequence[int] = ()) -> Any:
+    """A Series or DataFrame in the order of the data's `index`. Anything else stays as it is.
+
+    `rows` are the numbers of the rows in use, if the data has others.
+    """
     own = index_of(values)
     if own is None or (index is not None and own.equals(index)):
         return values
     if index is None:
-        numbered = own.dtype.kind in "iu" and np.array_equal(np.sort(own), np.arange(len(own)))
+        numbers = rows if len(rows) == len(own) else np.arange(len(own))
+        numbered = own.dtype.kind in "iu" and np.array_equal(np.sort(own), numbers)
         if numbered and not own.is_monotonic_increasing:
             raise ValueError(
                 f"the index of {name} is the row numbers in another order, and the data has no "

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fastflow.common.labels import listed, spelling
 
@@ -24,6 +24,12 @@ def role(name: str) -> str | None:
     return next(filter(None, map(ROLES.get, words)), None)
 
 
+def with_role(names: Sequence[str], wanted: str) -> list[str]:
+    """Beside a plain `train`, neither `trainval` nor `not_train` is for training."""
+    found = [name for name in names if role(name) == wanted]
+    return [name for name in found if name.lower() in ROLES.keys() - {"trainval"}] or found
+
+
 def are_splits(names: Collection[str]) -> bool:
     """`train` beside `bus` is a class, and so are `bullet train` and `test tube` among others."""
     roles = [own for own in map(role, names) if own]
@@ -31,10 +37,17 @@ def are_splits(names: Collection[str]) -> bool:
     return len(plain) > 1 or (len(set(roles)) > 1 and 2 * len(roles) > len(names))
 
 
-def split_level(folders: Collection[tuple[str, ...]]) -> int | None:
+def has_split(names: Collection[str]) -> bool:
+    """For names that cannot be classes, where `train` makes a split of `ood` too."""
+    return len({*map(role, names)}) > 1 and bool({*map(role, names)} - {None, "other"})
+
+
+def split_level(
+    folders: Collection[tuple[str, ...]], test: Callable[[Collection[str]], bool] = are_splits
+) -> int | None:
     """How deep the splits lie among these paths: train/cat, cat/train or archive/train/cat."""
     for level in range(3):
-        if are_splits({path[level] for path in folders if len(path) > level}):
+        if test({path[level] for path in folders if len(path) > level}):
             return level
     return None
 
@@ -45,7 +58,7 @@ def choose(names: Sequence[str], asked: Split, roles: Sequence[str], source: str
         if len(names) < 2:
             return list(names)
         for wanted in roles:
-            if found := [name for name in names if role(name) == wanted]:
+            if found := with_role(names, wanted):
                 return found
         if "train" in roles or any(map(role, names)):
             raise ValueError(
@@ -56,7 +69,7 @@ def choose(names: Sequence[str], asked: Split, roles: Sequence[str], source: str
     chosen = []
     for own in map(str, asked if isinstance(asked, list | tuple) else [asked]):
         found = [name for name in names if spelling(name) == spelling(own)]
-        found = found or [n for n in names if own == ALL or ROLES.get(own, "") == role(n)]
+        found = found or (list(names) if own == ALL else with_role(names, ROLES.get(own, "")))
         if not found:
             raise ValueError(f"{source} has no split {own!r}: it has {listed(names)}")
         chosen += found

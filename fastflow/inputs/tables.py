@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
@@ -20,7 +21,7 @@ from fastflow.inputs import records
 from fastflow.inputs.cells import WORKBOOKS, Rows, check_encoding, open_layouts, text
 from fastflow.inputs.locate import SUFFIX, locate
 from fastflow.inputs.records import MAX_CELLS
-from fastflow.inputs.splits import role
+from fastflow.inputs.splits import has_split, role
 
 if TYPE_CHECKING:
     import pandas
@@ -44,7 +45,8 @@ SPARE_COLUMNS = (
 IMAGE_COLUMNS = (*FILE_COLUMNS, *(name for names in SPARE_COLUMNS for name in names))
 SPLIT_COLUMNS = ("split", "partition")
 # These hold splits only if their cells say so.
-SUBSET_COLUMNS = ("set", "subset", "dataset", "data_set", "usage", "phase", "stage", "fold", "mode")
+SUBSET_COLUMNS = ("dataset", "data_set", "usage", "phase", "stage", "fold", "mode")
+SPLIT_WORD = re.compile(r"split|partition|train.{0,3}(val|test)|^(sub)?set$", re.IGNORECASE)
 HEADER_ROWS = 30  # how far down the header may be, below titles and notes
 BATCH = 256  # rows at once: few enough to stay in the cache, and to wake no garbage collector
 BOOLEANS: dict[Any, bool] = dict.fromkeys(("true", "yes", 1), True)
@@ -168,6 +170,11 @@ class Table:
         usual = [own for own in self.find(*FILE_COLUMNS) if own not in self.find("image_id")]
         ranks = [own for own, cells in columns if _holds_images(cells)], usual
         found = next(filter(None, (*ranks, *(self.find(*own) for own in SPARE_COLUMNS))), [])
+        if found == self.find("id"):  # it may only number the rows, beside a column of files
+            firsts = zip(self.header, map(_first, self.columns), strict=True)
+            found += [
+                own for own, cell in firsts if found and [own] != found and SUFFIX.search(cell)
+            ]
         return self.choose(found, "the image files", "file= (--file)")
 
     def files(self, name: str | None) -> list[str]:
@@ -194,12 +201,21 @@ class Table:
 
     def splits(self, taken: Sequence[str]) -> list[str] | None:
         """Each row's split, if a column that is not `taken` gives it."""
-        for name in (*self.find(*SPLIT_COLUMNS), *self.find(*SUBSET_COLUMNS)):
+        sure, worded = self.find(*SPLIT_COLUMNS), [*filter(SPLIT_WORD.search, self.header)]
+        for name in (*sure, *worded, *self.find(*SUBSET_COLUMNS)):
             if name not in self.find(*taken):
-                codes, values = self.codes(name)
-                if name in self.find(*SPLIT_COLUMNS) or len({*map(role, values)} - {None}) > 1:
-                    return np.array(values, object)[codes].tolist()
+                with suppress(*() if name in sure else [ValueError]):  # lists or objects
+                    values = self.codes(name)[1]
+                    usual = len({*map(role, values)} - {None}) > 1
+                    if name in sure or usual or (name in worded and has_split(values)):
+                        return self.column(name)
         return None
+
+
+def _first(cells: Any) -> str:
+    if isinstance(cells, list):
+        return text("".join(cells[:1]).partition("\0")[0])
+    return str(cells.iloc[0])
 
 
 def _holds_images(cells: Any) -> bool:

@@ -33,9 +33,9 @@ def read_sets(reader: Reader, train: Any, val: Any, val_split: Split) -> tuple[A
         if other is source and (shared := [name for name in held if name in chosen]):
             raise ValueError(f"the split {listed(shared)} cannot both train and validate")
     elif val is None:
-        held = [name for name in names if splits.role(name) == "val" and name not in chosen]
+        held = [name for name in splits.with_role(names, "val") if name not in chosen]
     elif other:
-        held = names if len(names) == 1 else [n for n in names if splits.role(n) == "val"]
+        held = names if len(names) == 1 else splits.with_role(names, "val")
         if not held:
             raise ValueError(
                 f"{other.name} has the splits {listed(names)}, and none is called val: choose with "

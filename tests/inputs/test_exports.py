@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import fastflow
+from fastflow.inference.labelled import cells_beside
 from fastflow.inputs.exports import Reader
 from fastflow.inputs.tables import IMAGE_COLUMNS, read_table
 from fastflow.training.split import read_sets
@@ -165,6 +166,69 @@ def test_a_split_among_classes_and_two_configurations_are_refused(tmp_path):
         read(tmp_path / "b")
 
 
+@pytest.mark.filterwarnings("ignore:.* has splits")
+def test_a_class_may_be_called_like_its_split(tmp_path):
+    draw(tmp_path, [f"{s}/{name}/1.png" for s in ("train", "val") for name in ("bus", "train")])
+    for part in read_sets(Reader(PETS), tmp_path, None, None):
+        assert part.columns == {"label": ["bus", "train"]}
+
+
+@pytest.mark.parametrize(
+    "tops, message",
+    [
+        (["train", "ood"], "looks like a split"),
+        (["1/train", "1/val", "2/train", "2/val"], "could be '1', '2' or 'cat', 'dog'"),
+    ],
+)
+def test_classes_at_either_of_two_levels_are_refused(tmp_path, tops, message):
+    draw(tmp_path, [f"{top}/{name}/1.png" for top in tops for name in PETS["label"]])
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("other", ["ood", "not_train", "trainval"])
+@pytest.mark.parametrize("kind", ["parquet", "metadata", "data_split", "Train/Test", "set"])
+def test_only_train_is_trained_on(tmp_path, kind, other):
+    if kind in ("parquet", "metadata"):
+        data = export(kind, tmp_path, ["train", other, *["test"] * (other != "ood")])
+    else:
+        draw(tmp_path, names := [f"{i}.png" for i in range(6)])
+        cells = ["train"] * 4 + [other, "ood"]
+        rows = [f"{name},cat,{cell}" for name, cell in zip(names, cells, strict=True)]
+        data = write(tmp_path / "t.csv", f"file,label,{kind}", rows)
+    with pytest.warns(UserWarning, match=f"training on 'train'; leaving out .*'{other}'"):
+        assert len(read_sets(Reader(PETS), data, None, None)[0].paths) == 4
+
+
+def test_a_column_of_objects_is_no_column_of_splits(tmp_path):
+    draw(tmp_path, ["1.png"])
+    table = pd.DataFrame({"file": ["1.png"], "label": ["cat"], "dataset": [{"name": "pets"}]})
+    assert read(table, root=tmp_path).columns == {"label": ["cat"]}
+
+
+def test_row_numbers_are_not_taken_for_ids_beside_a_column_of_files(tmp_path):
+    draw(tmp_path, ["1.png", "2.png"])
+    with pytest.raises(ValueError, match="cannot tell which column"):
+        read(write(tmp_path / "t.csv", "id,photo,label", ["1,2.png,cat", "2,1.png,dog"]))
+
+
+def test_subfolders_that_no_table_covers_are_named(tmp_path):
+    draw(tmp_path, ["cat/1.png", "dog/2.png"])
+    write(tmp_path / "dog/metadata.csv", "file_name,label", ["2.png,dog"])
+    with pytest.warns(UserWarning, match="cat', which have no table"):
+        read(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.* has splits")
+def test_groups_beside_one_split_of_a_file(tmp_path):
+    draw(tmp_path, ["1.png", "2.png", "3.png"])
+    rows = ["1.png,cat,train", "2.png,cat,val", "3.png,dog,val"]
+    files = read(write(tmp_path / "t.csv", "file,label,split", rows))
+    assert cells_beside(files, {"3.png": "c", "2.png": "b"}, "site") == ["b", "c"]
+    with pytest.raises(ValueError, match="row numbers in another order"):
+        cells_beside(files, pd.Series(["c", "b"], [2, 1]), "site")
+
+
 def test_the_only_table_does_not_stand_for_the_other_splits(tmp_path):
     draw(tmp_path, ["train/1.png", "test/2.png"])
     write(tmp_path / "test/metadata.csv", "file_name,label", ["2.png,cat"])
@@ -218,6 +282,8 @@ def test_files_are_found_as_other_tools_name_them(tmp_path, form):
         (["a/1.png", "b/1.png"], ["1.png"], "fits 2 files"),
         (["1.png"], ["/srv/a/1.png", "/srv/b/1.png"], "names both"),
         (["1.png", "thumbs/2.png"], ["1.png", "2.png"], "1 files that do not exist"),
+        (["x/cat/1.png", "x/dog/2.png"], ["/srv/cat/1.png", "/srv/cat/2.png"], "1 files that do"),
+        (["cat/1.png", "2.png"], ["/srv/cat/1.png", "/srv/cat/2.png"], "1 files that do"),
         (["test/cat/1.png"], ["/srv/train/cat/1.png"], "do not exist"),
         (["1.png"], ["QUJD" * 2000], "characters of text"),
     ],
@@ -294,6 +360,9 @@ def test_every_call_takes_an_encoding(tmp_path):
     assert fastflow.calibrate(model, val, coverage=0.5, **options).images == [4]
     assert fastflow.evaluate(model, val, resamples=5, **options).summary.images[0] == 4
     found = fastflow.evaluate_predictions(val, label="label", encoding="cp1251", resamples=5)
+    assert found.sections[0].classes == classes
+    fastflow.predict(model, val, out := tmp_path / "p.csv", **options)
+    found = fastflow.evaluate_predictions(out, val, label="label", encoding="cp1251", resamples=5)
     assert found.sections[0].classes == classes
     with pytest.warns(UserWarning, match="read as cp1252"):
         assert read_table(val, ["label"]).column("label")[0] == "êîò"
