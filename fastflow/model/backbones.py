@@ -1,6 +1,7 @@
 """`create_model`: a model from the name of a timm, torchvision or transformers backbone."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -235,11 +236,15 @@ def _transformers(transformers: Any, name: str, request: Request) -> Built:
         # It may have had as many classes as these, but they were others.
         last, _ = final_layer(classifier, Space((outputs,)))
         classifier.get_submodule(last).reset_parameters()
-    elif report["missing_keys"]:
-        raise saved.mismatch(
-            name, sorted(report["unexpected_keys"]), sorted(report["missing_keys"])
-        )
-    elif wrong := sorted(key for key, *_ in report["mismatched_keys"]):
+        return classifier, preprocess
+    extra, missing = sorted(report["unexpected_keys"]), sorted(report["missing_keys"])
+    # What else a script saved may be among the extra names, but a deeper network's layers may not.
+    unnumbered = partial(re.sub, r"\d+", "")
+    layers = set(map(unnumbered, classifier.state_dict()))
+    deeper = [key for key in extra if unnumbered(key) in layers]
+    if deeper or missing:
+        raise saved.mismatch(name, deeper or extra, missing)
+    if wrong := sorted(key for key, *_ in report["mismatched_keys"]):
         raise ValueError(f"{saved.path} is not a {name} with {outputs} logits: {listed(wrong, 3)}")
     return classifier, preprocess
 

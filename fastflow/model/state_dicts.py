@@ -45,19 +45,19 @@ class Saved:
 
     def weights_for(self, module: nn.Module) -> dict[str, Tensor]:
         """All the tensors under the prefix that gives most of the module's names."""
-        wanted = module.state_dict().keys()
+        wanted = _needed(module.state_dict())
         # A library may rename most of an older checkpoint's weights, so a few names can decide.
         votes = Counter(
             name[:i] for name in self.tensors for i in range(len(name)) if name[i:] in wanted
         )
         most = max(votes.values(), default=0)
         sets = {prefix: self._under(prefix) for prefix, count in votes.items() if count == most}
-        if not any(_holds_most(own, wanted) for own in sets.values()):
+        if not any(2 * len(own) > len(wanted) for own in sets.values()):
             return self.tensors  # another network's, with a name or two in common by chance
-        fewest = min(map(len, sets.values()))
-        sets = {prefix: own for prefix, own in sets.items() if len(own) == fewest}
-        first = next(iter(sets.values()))
-        if all(_equal(first, own) for own in sets.values()):
+        fewest = min(len(_needed(own)) for own in sets.values())
+        sets = {prefix: own for prefix, own in sets.items() if len(_needed(own)) == fewest}
+        first, *others = sets.values()
+        if all(_equal(first, own) for own in others):
             return first
         chosen, names = min(sets, key=_rank), listed([prefix.rstrip(".") for prefix in sets])
         if list(map(_rank, sets)).count(_rank(chosen)) > 1:
@@ -83,6 +83,7 @@ class Saved:
             ) from error
 
     def mismatch(self, backbone: str, extra: list[str], missing: list[str]) -> ValueError:
+        extra = extra or [name for name in self.tensors if name.endswith(tuple(missing))]
         parts = [f"found {listed(extra, 3)}"] * bool(extra)
         parts += [f"wanted {listed(missing, 3)}"] * bool(missing)
         return ValueError(f"{self.path} is not a {backbone}, as names differ: {'; '.join(parts)}")
@@ -104,12 +105,9 @@ def _needed(names: Collection[str]) -> set[str]:
     return {name for name in names if OPTIONAL not in name}
 
 
-def _holds_most(found: Collection[str], wanted: Collection[str]) -> bool:
-    return 2 * len(found) > len(_needed(wanted))
-
-
 def _equal(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
-    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+    names = _needed(first)
+    return names == _needed(second) and all(torch.equal(first[k], second[k]) for k in names)
 
 
 def _rank(prefix: str) -> int:

@@ -96,6 +96,9 @@ def test_transformers_takes_a_nested_checkpoint_with_its_older_names(tmp_path):
     weights = load_file(tmp_path / "model.safetensors")
     torch.save({"state_dict": under("net.", weights), "args": Path()}, tmp_path / "w")
     torch.testing.assert_close(load(tmp_path / "w", tmp_path), network.state_dict(), rtol=0, atol=0)
+    transformers.ViTConfig(**sizes, num_hidden_layers=11).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"names differ: found '\S+\.11\."):
+        load(tmp_path / "w", tmp_path)
 
 
 def test_of_several_sets_a_usual_key_is_named_and_others_are_refused(tmp_path):
@@ -106,6 +109,10 @@ def test_of_several_sets_a_usual_key_is_named_and_others_are_refused(tmp_path):
     torch.save({"state_dict": under("teacher.", first) | under("student.", second)}, tmp_path / "w")
     with pytest.raises(ValueError, match=r"several sets.*teacher.*student"):
         load(tmp_path / "w")
+    uncounted = {name: t for name, t in second.items() if "num_batches" not in name}
+    torch.save({"last": first, "average": uncounted}, tmp_path / "w")
+    with pytest.raises(ValueError, match=r"several sets.*last.*average"):
+        load(tmp_path / "w")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +122,10 @@ def test_of_several_sets_a_usual_key_is_named_and_others_are_refused(tmp_path):
         (lambda: {"net": state() | {"layer5.weight": torch.ones(1)}}, "found 'layer5.weight'"),
         (lambda: {k: t for k, t in state().items() if k != "fc.bias"}, "wanted 'fc.bias'"),
         (lambda: state() | {"bn1.bias": torch.ones(1)}, "size mismatch for bn1.bias"),
+        (
+            lambda: {("head." if "fc." in k else "body.") + k: t for k, t in state().items()},
+            "found 'head.fc.weight'.*; wanted 'fc.weight'",
+        ),
         (lambda: torch.nn.Linear(2, 2), "holds no state dict"),
     ],
 )
