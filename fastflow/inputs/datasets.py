@@ -47,13 +47,14 @@ class LabelledImages:
             )
         self.source: Any = data
         self._names = _own_classes(data, attributes)
+        self._streams = isinstance(getattr(data, "dataset", data), IterableDataset)
         self._weighted = False
         self._numbers = None if self._indexed or self._names else self._telling_numbers()
 
     def _telling_numbers(self) -> np.ndarray | None:
         """Labels enough to tell whether numbers are names or indices, which a batch may not."""
         doubtful = [shifted_numbers(classes) for classes in self.attributes.values()]
-        if not any(doubtful):
+        if not any(doubtful) or self._streams:  # a stream may give its rows only once
             return None
         found, batched = [], isinstance(self.source, DataLoader)
         for item in self.source:
@@ -77,7 +78,7 @@ class LabelledImages:
     def rows(self) -> Sequence[int] | None:
         """The indices of the images, if the data has any."""
         source = self.source
-        if isinstance(getattr(source, "dataset", source), IterableDataset):
+        if self._streams:
             return None
         if not isinstance(source, DataLoader):
             return range(len(source))

@@ -200,7 +200,7 @@ class Reader:
         return files
 
     def _folder(self, folder: Path) -> Source:
-        places = sort_images(folder, list_images(folder))
+        places = sort_images(folder, list_images(folder), self.classes[self.label[0]])
 
         def load(chosen: Collection[str]) -> LabelledFiles:
             wanted = {path: own for path, (split, own) in places.items() if split in chosen}

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fastflow.common.labels import listed
+from fastflow.common.labels import listed, spelling
 from fastflow.inputs.splits import role, split_level
 
 UTK_NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d{8,}\b.*")  # age_gender_race_stamp
@@ -17,8 +17,10 @@ GENDERS = ("Male", "Female")
 RACES = ("White", "Black", "Asian", "Indian", "Others")
 
 
-def sort_images(folder: Path, paths: Sequence[Path]) -> dict[Path, tuple[str, str]]:
-    """Each image's split and class, as far as its subfolders give them."""
+def sort_images(
+    folder: Path, paths: Sequence[Path], classes: Sequence[str]
+) -> dict[Path, tuple[str, str]]:
+    """Each image's split and class, as far as its subfolders give them. `classes` may be empty."""
     depth = len(folder.parts)
     places = {path: path.parts[depth:-1] for path in paths}
     folders = set(places.values())
@@ -26,8 +28,10 @@ def sort_images(folder: Path, paths: Sequence[Path]) -> dict[Path, tuple[str, st
     level = split_level(folders)
     if level is None and len(tops) == 1 and role(*tops) and max(map(len, folders)) > 1:
         level = 0
-    if level is None:
+    known = len(tops) > 1 and {*map(spelling, tops)} <= {*map(spelling, classes)}
+    if level is None and not known:
         _check_no_split(folder, folders)
+    if level is None or (known and level == 0):
         return {path: ("", "".join(own[:1])) for path, own in places.items()}
     above = {own[:level] for own in folders if len(own) > level}
     start = next((i for i in range(level) if len({own[i] for own in above}) > 1), level)

@@ -205,10 +205,10 @@ class Table:
         for name in (*sure, *worded, *self.find(*SUBSET_COLUMNS)):
             if name not in self.find(*taken):
                 with suppress(*() if name in sure else [ValueError]):  # lists or objects
-                    values = self.codes(name)[1]
+                    codes, values = self.codes(name)
                     usual = len({*map(role, values)} - {None}) > 1
                     if name in sure or usual or (name in worded and has_split(values)):
-                        return self.column(name)
+                        return np.array(values, object)[codes].tolist()
         return None
 
 
@@ -242,9 +242,8 @@ class _Header(NamedTuple):
 
 def is_table(source: object) -> bool:
     """A path, a DataFrame, or a Dataset of Hugging Face's."""
-    return isinstance(source, str | os.PathLike) or any(
-        hasattr(source, name) for name in ("columns", "column_names")
-    )
+    marks = hasattr(source, "columns"), hasattr(source, "with_format")
+    return isinstance(source, str | os.PathLike) or any(marks)
 
 
 def is_text(source: object) -> bool:
@@ -273,7 +272,7 @@ def read_table(
     check_encoding(encoding)
     if hasattr(source, "iloc"):
         return _from_frame(source, "the DataFrame", None, 0)
-    if hasattr(source, "with_format"):
+    if hasattr(source, "with_format") and hasattr(source, "num_rows"):  # a stream has no rows
         if isinstance(source, Mapping):
             raise ValueError(f"the data set has the splits {listed(list(source))}: pass one")
         return _from_frame(records.from_arrow(source.with_format("arrow")[:]), "the data", None, 0)
@@ -356,8 +355,8 @@ def _find_header(
             extra = width_of(below[0]) - width_of(names) if below else 0
             prose = layout == " " and extra not in (0, 1)
             seen.append((several and not prose, layout != " ", len(row), -line, row))
-            if any(map(SUFFIX.search, names)):  # a row of data, whose class may be called `label`
-                continue
+            if any(map(SUFFIX.search, names)) and len(spelt & (wanted | usual)) < 2:
+                continue  # a row of data, whose class may be called `label`
             if wanted & spelt or (spare & spelt and several and not prose):
                 fit = (not prose, len(wanted & spelt), bool(spelt & usual), several)
                 found.append(_Header(fit, layout, line, names, below))

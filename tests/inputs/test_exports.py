@@ -8,9 +8,11 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
+from torch.utils.data import IterableDataset
 
 import fastflow
 from fastflow.inference.labelled import cells_beside
+from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.exports import Reader
 from fastflow.inputs.tables import IMAGE_COLUMNS, read_table
 from fastflow.training.split import read_sets
@@ -149,11 +151,37 @@ def test_calibrating_never_takes_test_unasked_and_an_unlabelled_test_does_no_har
 
 
 @pytest.mark.parametrize(
-    "classes", [["bus", "train"], ["not_valid", "valid"], ["a", "b", "bullet train", "test tube"]]
+    "classes",
+    [
+        ["testing", "training"],
+        ["bus", "train"],
+        ["not_valid", "valid"],
+        ["a", "b", "bullet train", "test tube"],
+    ],
 )
 def test_a_class_may_sound_like_a_split(tmp_path, classes):
     draw(tmp_path, [f"{name}/1.png" for name in classes])
     assert read(tmp_path, {"label": classes}).columns == {"label": classes}
+    if "testing" not in classes:  # as for `fastflow train`, which has no classes yet
+        assert read(tmp_path, {"label": []}).columns == {"label": classes}
+
+
+def test_a_header_may_hold_a_name_with_a_suffix(tmp_path):
+    draw(tmp_path, ["1.png"])
+    table = write(tmp_path / "t.csv", "file,label,mask.png", ["1.png,cat,1"])
+    assert read(table).columns == {"label": ["cat"]}
+
+
+def test_a_stream_that_names_its_columns_gives_every_row_once():
+    class Stream(IterableDataset):
+        column_names = ("image", "label")
+        pairs = ((f"{i}.png", label) for i, label in enumerate([1, 1, 0, 1]))
+
+        def __iter__(self):
+            return self.pairs
+
+    ((_, labels),) = LabelledImages(Stream(), {"label": ["1", "2"]}).batches(8)
+    assert labels.flatten().tolist() == [1, 1, 0, 1]
 
 
 def test_a_split_among_classes_and_two_configurations_are_refused(tmp_path):
