@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastflow.backends import openmp
 from fastflow.backends.base import Backend, Output
+from fastflow.common import openmp
 from fastflow.head.program import Program
 
 try:

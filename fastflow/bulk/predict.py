@@ -19,6 +19,7 @@ from fastflow.common.files import Location, atomic, check_output
 from fastflow.common.labels import listed
 from fastflow.inference.job import Job, require_model
 from fastflow.inputs import tables, writers
+from fastflow.inputs.exports import numbered_shards
 from fastflow.inputs.images import as_items
 from fastflow.inputs.sources import describe as name_of
 from fastflow.model.model import Model, describe
@@ -52,6 +53,7 @@ def predict(
         options: `n`, `solver`, `steps`, `seed`, `backend` and `precision`, as for `sample`.
     """
     sources = list(map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    sources = list(chain.from_iterable(map(_parts_of, sources)))
     names, paths = list_files(sources, file, root, encoding)
     if isinstance(out, str | os.PathLike):
         images = (path for path in paths if isinstance(path, str))
@@ -133,6 +135,11 @@ def list_files(
         else:
             raise FileNotFoundError(f"the input {name_of(source)} does not exist")
     return names, paths
+
+
+def _parts_of(source: Path) -> list[Path]:
+    is_folder = os.path.isdir(source)  # noqa: PTH112 (Path.is_dir would quote base64 in its error)
+    return (numbered_shards(source) if is_folder else []) or [source]
 
 
 def _is_table(source: Path) -> bool:

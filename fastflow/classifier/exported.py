@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fastflow.classifier.features import pool
 from fastflow.classifier.probing import IMAGES, PROBABILITIES, Attributes, pick_logits, probe_images
+from fastflow.common import openmp
 from fastflow.common.checks import check_bytes
 from fastflow.common.labels import listed, spelling
 from fastflow.common.onnx import check_standard, from_program, open_session
@@ -141,6 +142,7 @@ class _Graph:
         size = (self.sizes[0] if self.sizes else None) or max(count, 1)
         if spare := -count % size or size * (not count):
             array = np.concatenate([array, np.zeros((spare, *array.shape[1:]), array.dtype)])
+        openmp.stop()
         key = os.getpid(), torch.get_num_threads()  # a forked child has none of a session's threads
         try:
             if (session := self.sessions.get(key)) is None:

@@ -1,7 +1,10 @@
 """`fastflow train`."""
 
+import os
 import shutil
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fastflow
@@ -9,7 +12,7 @@ from fastflow.cli import common
 from fastflow.cli.common import count
 
 SUMMARY = "train a classifier and a head, or a head for your classifier"
-CHECKPOINTS = "fastflow-checkpoints"  # in --out, until the model is saved
+CHECKPOINTS = "fastflow-checkpoints"  # until the model is saved
 EXPORTED = (".onnx", ".pt2")
 # The flag of each of `fit`'s options that only some runs use.
 FLAGS = {
@@ -124,22 +127,43 @@ def run(args: Namespace) -> None:
     if parallel.is_main():
         named = "; ".join(f"{label}: {listed(names)}" for label, names in attributes.items())
         print(f"{len(train.paths)} images. {named}")
-    report = fastflow.fit(
-        model,
-        train,
-        val,
-        train_classifier=_trains_classifier(args),
-        checkpoint_dir=args.out / CHECKPOINTS,
-        progress=not args.quiet,
-        **common.given(args, "subject", "linear_probe", "finetune", "preset", "workers", "seed"),
-        **common.given(args, "focus", "batch_size", "logs", **FLAGS),
-    )
+    with _checkpoint_folder(args.out) as checkpoints:
+        report = fastflow.fit(
+            model,
+            train,
+            val,
+            train_classifier=_trains_classifier(args),
+            checkpoint_dir=checkpoints,
+            progress=not args.quiet,
+            **common.given(
+                args, "subject", "linear_probe", "finetune", "preset", "workers", "seed"
+            ),
+            **common.given(args, "focus", "batch_size", "logs", **FLAGS),
+        )
     if parallel.is_main():
         model.save(args.out, overwrite=args.overwrite)
-        shutil.rmtree(args.out / CHECKPOINTS, ignore_errors=True)
+        shutil.rmtree(checkpoints, ignore_errors=True)
         held_out = val or train.select(report.val_rows)
         _print_scores(fastflow.evaluate(model, held_out, resamples=2, progress=False))
         print(f"saved to {args.out}")
+
+
+@contextmanager
+def _checkpoint_folder(out: Path) -> Iterator[Path]:
+    """It holds each image's features, so it is private, and beside the folder that is shared."""
+    from fastflow.common.files import hidden_beside
+
+    inside, folder = out / CHECKPOINTS, hidden_beside(out.resolve(), CHECKPOINTS)
+    # One that is there already is resumed, and `out` may be all that can be written, or is kept.
+    locked = folder.parent.exists() and not os.access(folder.parent, os.W_OK)
+    if inside.is_dir() or locked or os.path.ismount(out):
+        folder = inside
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()  # if it is empty
 
 
 def _is_exported(args: Namespace) -> bool:

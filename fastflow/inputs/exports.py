@@ -213,8 +213,7 @@ class Reader:
         found = list(dict.fromkeys(split for split, _ in places.values())) or [""]
         images = Source(str(folder), found, load)
         has_classes = len({own for _, own in places.values()} - {""}) > 1
-        near = sorted(path for depth in range(3) for path in folder.glob("*/" * depth + "*.*"))
-        near = [p for p in near if not any(map(is_clutter, p.relative_to(folder).parts))]
+        near = _near_top(folder)
         tables = [path for path in near if path.name in METADATA]
         if not tables and not has_classes:  # a repository may also hold a picture or two
             shards = (path for path in near if SHARD.fullmatch(path.name))
@@ -265,6 +264,16 @@ class Reader:
             return _joined([own.load(chosen) for own in sources if set(own.splits) & set(chosen)])
 
         return Source(str(folder), list(dict.fromkeys(chain(*(s.splits for s in sources)))), load)
+
+
+def _near_top(folder: Path, pattern: str = "*.*") -> list[Path]:
+    near = sorted(path for depth in range(3) for path in folder.glob("*/" * depth + pattern))
+    return [path for path in near if not any(map(is_clutter, path.relative_to(folder).parts))]
+
+
+def numbered_shards(folder: Path) -> list[Path]:
+    """The tables that hold the images of a data set that Hugging Face's library saved."""
+    return [path for path in _near_top(folder, "*-of-*") if SHARD.fullmatch(path.name)]
 
 
 def _name_unlisted(places: Mapping[Path, tuple[str, str]], tables: Sequence[Path]) -> None:

@@ -46,6 +46,12 @@ IMAGE_COLUMNS = (*FILE_COLUMNS, *(name for names in SPARE_COLUMNS for name in na
 SPLIT_COLUMNS = ("split", "partition")
 # These hold splits only if their cells say so.
 SUBSET_COLUMNS = ("dataset", "data_set", "usage", "phase", "stage", "fold", "mode")
+FLAGS = {"0": 0, "false": 0, "1": 1, "true": 1}
+SPLIT_FLAGS = {  # the splits of the rows where such a column is false, and where it is true
+    **dict.fromkeys(("is_val", "is_valid", "is_validation"), ("train", "val")),
+    **dict.fromkeys(("is_train", "is_training", "is_training_image"), ("test", "train")),
+    "is_test": ("train", "test"),
+}
 SPLIT_WORD = re.compile(r"split|partition|train.{0,3}(val|test)|^(sub)?set$", re.IGNORECASE)
 HEADER_ROWS = 30  # how far down the header may be, below titles and notes
 BATCH = 256  # rows at once: few enough to stay in the cache, and to wake no garbage collector
@@ -209,6 +215,13 @@ class Table:
                     usual = len({*map(role, values)} - {None}) > 1
                     if name in sure or usual or (name in worded and has_split(values)):
                         return np.array(values, object)[codes].tolist()
+        for name in self.header:
+            if (flagged := SPLIT_FLAGS.get(name.lower())) and name not in self.find(*taken):
+                codes, values = self.codes(name)
+                flags = np.array([FLAGS.get(value.lower(), np.nan) for value in values])[codes]
+                # An `is_valid` that holds for most rows speaks of their validity.
+                if 0 < flags.mean() < (0.5 if name.lower() == "is_valid" else 1):
+                    return np.array(flagged, object)[flags.astype(int)].tolist()
         return None
 
 

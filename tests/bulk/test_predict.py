@@ -188,6 +188,16 @@ def test_images_inside_a_table_resume_too(job, tmp_path):
     same(job.out, good)
 
 
+def test_a_folder_of_shards_gives_the_images_inside_them(job, tmp_path):
+    good = job.expected.dropna().reset_index(drop=True)
+    cells = [{"bytes": Path(name).read_bytes(), "path": name} for name in good.file]
+    (data := tmp_path / "export/data").mkdir(parents=True)
+    for split, own in (("test", cells[:2]), ("train", cells[2:])):
+        pd.DataFrame({"image": own}).to_parquet(data / f"{split}-00000-of-00001.parquet")
+    fastflow.predict(job.model, data.parent, job.out, progress=False)
+    same(job.out, good)
+
+
 def test_the_suffix_decides_the_format(job):
     job(job.out.with_suffix(".TSV"))
     job(job.out.with_suffix(".pq"))

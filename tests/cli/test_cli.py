@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -267,3 +268,20 @@ def test_what_runs_only_on_the_cpu_does_not_default_to_a_gpu(
         assert run("evaluate", model, data, "--resamples", 2, "--quiet", *options) == 0
         assert run("predict", model, data, *options, "--device", "cuda:99") == 1
     assert run("calibrate", model, data, "--quiet", "--precision", "int8") == 0
+
+
+@pytest.mark.filterwarnings("ignore:training the head did not")
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_stopped_run_keeps_its_features_out_of_the_folder(photos, tmp_path, monkeypatch, inside):
+    out, kept = tmp_path / "model", tmp_path / ".model.fastflow-checkpoints"
+    data = [photos / "train", "--val", photos / "val", "--from-scratch", "--epochs", 1]
+    with monkeypatch.context() as patch:
+        patch.setattr(fit, "train_head", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert run("train", *data, *SMALL, "--out", out) != 0
+    assert list(tmp_path.iterdir()) == [kept] and kept.stat().st_mode & 0o077 == 0
+    if inside:  # where 0.1.0 left them
+        out.mkdir()
+        kept.rename(out / "fastflow-checkpoints")
+    monkeypatch.setattr("fastflow.training.features.augment", None)  # the views are in the file
+    assert run("train", *data, *SMALL, "--out", out) == 0
+    assert list(tmp_path.iterdir()) == [out] and len(list(out.iterdir())) == 3

@@ -413,3 +413,16 @@ def test_the_other_commands_read_an_export(tmp_path, capsys):
     assert found.file.tolist() == ["test0.png", "test1.png"]
     expected = fastflow.sample(model, [tmp_path / "test" / name for name in found.file]).probs
     assert found.p_cat.tolist() == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "val"),
+    [("is_valid", "False True False", ["2.png"]), ("is_val", "1 1 0", ["1.png", "2.png"])],
+)
+def test_a_flag_sets_rows_aside(tmp_path, column, cells, val):
+    draw(tmp_path, names := ["1.png", "2.png", "3.png"])
+    rows = [f"{name},cat,{cell}" for name, cell in zip(names, cells.split(), strict=True)]
+    with pytest.warns(UserWarning, match="has splits"):
+        assert read(write(tmp_path / "t.csv", f"file,label,{column}", rows)).names == val
+    valid = ["1.png,cat,True", "2.png,cat,True", "3.png,cat,False"]
+    assert read(write(tmp_path / "t.csv", "file,label,is_valid", valid)).names == names

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastflow.backends import openmp
+from fastflow.common import openmp
 from fastflow.common.onnx import onnxruntime, open_session
 from fastflow.engines import tracing
 from fastflow.engines.base import EXACT, Shape, Unfit, check, probes
