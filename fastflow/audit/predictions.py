@@ -15,10 +15,11 @@ from fastflow.audit.tally import Predictions
 from fastflow.common.labels import find_classes, listed, match_labels, spelling
 from fastflow.common.thresholds import COVERAGE
 from fastflow.inputs import splits
+from fastflow.inputs.cells import unescape
 from fastflow.inputs.locate import Endings, check_distinct, plain_path
 from fastflow.inputs.one_hot import from_one_hot
 from fastflow.inputs.splits import Split
-from fastflow.inputs.tables import IMAGE_COLUMNS, Table, column_key, is_text, read_table, unescape
+from fastflow.inputs.tables import IMAGE_COLUMNS, Table, column_key, is_text, read_table
 
 MAX_CLASSES = 1000
 MAX_ROUNDED_AWAY = 0.1  # of a row's probabilities, however many there are

@@ -28,6 +28,9 @@ MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)
 Rows = Iterator[list[str]]
 Layouts = dict[str, Callable[[], Rows]]
 
+# What a spreadsheet would run as a formula. A plain number, such as the class -1, is harmless.
+FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]")
+
 
 def text(cell: object) -> str:
     if isinstance(cell, bytes):
@@ -135,3 +138,12 @@ def _sheet(sheet: Any, merged: list[tuple[bytes, bytes, bytes]]) -> Rows:
         yield from repeat([], line - given - 1)
         yield [cells.get(i, "") for i in range(max(cells) + 1)]
         given = line
+
+
+def escape(text: str) -> str:
+    """Text that a spreadsheet leaves as text."""
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text

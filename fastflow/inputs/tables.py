@@ -57,8 +57,6 @@ HEADER_ROWS = 30  # how far down the header may be, below titles and notes
 BATCH = 256  # rows at once: few enough to stay in the cache, and to wake no garbage collector
 BOOLEANS: dict[Any, bool] = dict.fromkeys(("true", "yes", 1), True)
 BOOLEANS |= dict.fromkeys(("false", "no", 0), False)
-# What a spreadsheet would run as a formula. A plain number, such as the class -1, is harmless.
-FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]")
 
 
 @dataclass(frozen=True)
@@ -444,12 +442,3 @@ def column_key(name: str) -> object:
 def _find(header: Sequence[str], name: str) -> list[int]:
     exact, key = [i for i, cell in enumerate(header) if cell == name], column_key(name)
     return exact or [i for i, cell in enumerate(header) if column_key(cell) == key]
-
-
-def escape(text: str) -> str:
-    """Text that a spreadsheet leaves as text."""
-    return f"'{text}" if FORMULA.match(text) else text
-
-
-def unescape(text: str) -> str:
-    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from fastflow.common.extras import require
 from fastflow.common.files import check_suffix
 from fastflow.inputs import tables
+from fastflow.inputs.cells import escape
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": ","}
 GROUP_CELLS = 2**20  # in one row group of a Parquet file
@@ -33,7 +34,7 @@ def print_csv(file: TextIO, types: Types, rows: Iterator[Row], delimiter: str = 
     def text(cell: object) -> str:
         if cell is None:
             return ""
-        return f"{cell:.8g}" if isinstance(cell, float) else tables.escape(str(cell))
+        return f"{cell:.8g}" if isinstance(cell, float) else escape(str(cell))
 
     writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
     writer.writerow(map(text, types))

@@ -13,7 +13,7 @@ import numpy as np
 from fastflow.common.labels import listed, spelling
 from fastflow.faircal.files.names import Names
 from fastflow.inputs import tables
-from fastflow.inputs.cells import open_layouts, text
+from fastflow.inputs.cells import open_layouts, text, unescape
 from fastflow.inputs.locate import SUFFIX
 from fastflow.inputs.tables import NoColumn, Table
 
@@ -165,7 +165,7 @@ def _from_table(
 
     sides = columns or table.choose(having(SIDES), "each image of a pair", "--columns")
     (left, first), (right, second) = (table.codes(name, filled=True) for name in sides)
-    rows = np.array(index.rows([*map(tables.unescape, first + second)], table.source))
+    rows = np.array(index.rows([*map(unescape, first + second)], table.source))
     pairs = np.stack([rows[left], rows[len(first) + right]], axis=1)
 
     couples = having(_group_columns(group))
