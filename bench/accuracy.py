@@ -23,8 +23,9 @@ if __name__ == "__main__":
         ours, exact = sample(backend=args.backend), sample(backend="torch", precision="float32")
         same = (ours.labels == exact.labels).double().mean()
         changed = (ours.draws.argmax(dim=2) != exact.draws.argmax(dim=2)).double().mean()
+        head = f"{ours.backend} {'with' if ours.unet else 'without'} the UNet"
         print(
-            f"{ours.engine} and {ours.backend}, {solver}, {len(images)} images: probs within "
+            f"{ours.engine} and {head}, {solver}, {len(images)} images: probs within "
             f"{(ours.probs - exact.probs).abs().max():.1e}, {same:.2%} of labels the same, and "
             f"{changed:.3%} of draws changed class"
         )

@@ -22,7 +22,7 @@ from fastflow.classifier.preprocessing import from_timm
 from fastflow.engines.base import probes
 from fastflow.engines.onnxruntime import int8
 from fastflow.head.noise import shared_noise
-from fastflow.head.program import fold
+from fastflow.head.program import exact_copy, fold_weights
 from fastflow.head.solvers import schedule
 from tests.heads import randomise
 
@@ -75,7 +75,7 @@ class Backbone(nn.Module):
 
 
 def folded_head(model: fastflow.Model, solver: str, dtype: torch.dtype) -> FoldedHead:
-    program = fold(model.head, schedule(model.method, solver, None, 2))
+    program = fold_weights(exact_copy(model.head), schedule(model.method, solver, None, 2))
     return FoldedHead(program, shared_noise(100, 2, 0, model.device), dtype).to(model.device)
 
 
@@ -169,6 +169,7 @@ def ours(model, cell, images, backend, exact):
     prepare = timed(partial(fastflow.optimize, model, images.shape[1:], **how), (), model.device)
     run = partial(fastflow.sample, model, solver=cell.solver, **how)
     result = run(images)
+    assert result.unet, "the peers run the network, and so must we"
     row = {"engine": result.engine, "backend": result.backend, "optimize_s": prepare}
     return run, row | {"probs_error": (result.probs - exact).abs().max().item()}
 

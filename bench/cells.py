@@ -12,7 +12,7 @@ from bench import peers
 from bench.folded import FoldedHead
 from fastflow.backends import BACKENDS
 from fastflow.head.noise import shared_noise
-from fastflow.head.program import fold
+from fastflow.head.program import exact_copy, fold_weights
 from fastflow.head.solvers import schedule
 from fastflow.training.objective import has_bfloat16
 from tests.heads import random_inputs, random_model
@@ -72,6 +72,7 @@ class Case:
 
         def run(*inputs):
             result = call(model, *inputs, backend=backend, precision=precision, **options)
+            assert result.unet, "the peers run the network, and so must we"
             return result.draws, result.probs
 
         return run
@@ -112,5 +113,6 @@ class Case:
         model, cell = self.model, self.cell
         evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), cell.state)
         noise = shared_noise(cell.n, cell.state, 0, self.device)
-        head = FoldedHead(fold(model.head, evaluations), noise, dtype).to(self.device)
+        program = fold_weights(exact_copy(model.head), evaluations)
+        head = FoldedHead(program, noise, dtype).to(self.device)
         return peers.in_chunks(build, head, *(tensor.clone() for tensor in self.inputs))

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.functional import layer_norm, linear
 
 from fastflow.head.network import GATE_WIDTHS, WIDTHS
-from fastflow.head.program import Program
+from fastflow.head.program import UnetProgram
 
 
 class FoldedHead(nn.Module):
@@ -15,7 +15,9 @@ class FoldedHead(nn.Module):
     with a ReLU for a runtime to fuse. The solver's state and the anchor stay float32.
     """
 
-    def __init__(self, program: Program, noise: torch.Tensor, dtype: torch.dtype = torch.float32):
+    def __init__(
+        self, program: UnetProgram, noise: torch.Tensor, dtype: torch.dtype = torch.float32
+    ):
         super().__init__()
         self.space, self.dtype, self.single = program.space, dtype, len(program.table) == 1
         weights = [program.state_weight, *program.hidden_weights]

@@ -44,5 +44,6 @@ def test_methods(benchmark, name):
     optimize(model)
     run = partial(sample_features, model, solver="euler", steps=36)
     inputs = random_inputs(model, 8)
-    assert run(*inputs).nfe == 36
+    result = run(*inputs)
+    assert result.nfe == 36 and result.unet
     benchmark(timed, run, inputs, model.device)

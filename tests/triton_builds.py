@@ -31,6 +31,8 @@ class Loader:
         types = [mangle_type(argument) for argument in arguments]
         aligned = {(i,): [["tt.divisibility", 16]] for i, t in enumerate(types) if t[0] == "*"}
         types += ["constexpr"] * len(constants)
+        named = zip(self.kernel.arg_names, arguments, strict=False)
+        constants |= {name: None for name, argument in named if argument is None}
         signature = dict(zip(self.kernel.arg_names, types, strict=True))
         source = triton.compiler.ASTSource(self.kernel, signature, constants, aligned)
         target = GPUTarget("cuda", self.architecture, 32)

@@ -13,7 +13,9 @@ from bench import isolated
 from bench.isolated import ROOT, OutOfTime
 
 # Tests that need a GPU, pick one when there is one, or run the command line, which picks one.
-USES_GPU = re.compile(r'mark\.gpu|cuda\.is_available|fastflow\.cli|"fastflow"|default_device')
+USES_GPU = re.compile(
+    r'mark\.gpu|cuda\.is_available|every_route|fastflow\.cli|"fastflow"|default_device'
+)
 DONE = {"outcome": "done"}
 
 

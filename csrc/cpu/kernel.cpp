@@ -1,6 +1,7 @@
 // The head and its solver loop. setup.py builds this file, and so pair_kernels.h, once for each
 // instruction set, and names the build in ISA. fastflow/backends/reference.py defines the head.
 
+#include "anchor.h"
 #include "matmul.h"
 #include "pair_kernels.h"
 
@@ -26,25 +27,10 @@ void read_features(const Program& p, const Job& job, int image, float* scratch) 
 }
 
 void read_image(const Program& p, const Job& job, int image, float* scratch) {
-  (p.half ? read_features<Fixed16> : read_features<Float32>)(p, job, image, scratch);
-  const float* logits = job.logits + image * p.state;
-  float* log_prior = job.log_prior + image * p.state;
-  float* prior = job.prior + image * p.state;
-  for (int a = 0, first = 0; a < p.attributes; first += p.sizes[a++]) {
-    const int last = first + p.sizes[a];
-    float top = logits[first];
-    for (int s = first; s < last; ++s) top = logits[s] > top ? logits[s] : top;
-    double sum = 0;
-    for (int s = first; s < last; ++s) {
-      log_prior[s] = (logits[s] - top) * p.inverse_temperature[s];
-      sum += prior[s] = __builtin_expf(log_prior[s]);
-    }
-    const float log_sum = __builtin_logf(float(sum));
-    for (int s = first; s < last; ++s) {
-      log_prior[s] -= log_sum;
-      prior[s] = prior[s] < 1e-30f ? 0 : float(prior[s] / sum);
-    }
-  }
+  if (p.unet) (p.half ? read_features<Fixed16> : read_features<Float32>)(p, job, image, scratch);
+  // Features that no UNet reads must still be numbers.
+  const float* features = job.features + std::int64_t(image) * job.width;
+  read_prior(p, job, image, p.unet ? 0 : spoilt(features, job.width));
 }
 
 // out = in * w + bias, for one panel.
@@ -129,15 +115,6 @@ class Solver {
   // States hold the draws across the lanes, so a softmax over any classes needs no shuffle.
   using State = float (*)[kTileRows];
 
-  static float spread(int classes) { return classes / __builtin_sqrtf(float(classes - 1)); }
-
-  template <class Body>
-  INLINE void for_attributes(Body body) {
-    for (int a = 0, first = 0; a < p_.attributes; first += p_.sizes[a++]) {
-      body(first, first + p_.sizes[a], spread(p_.sizes[a]), 1.0f / p_.sizes[a]);
-    }
-  }
-
   void start() {
     const float *noise[kTileRows], *log_prior[kTileRows];
     for (int r = 0; r < kTileRows; ++r) {
@@ -145,14 +122,13 @@ class Solver {
       noise[r] = job_.noise + image_[row] * job_.noise_stride + std::int64_t(draw_[row]) * p_.state;
       log_prior[r] = job_.log_prior + image_[row] * p_.state;
     }
-    for_attributes([&](int first, int last, float spread, float uniform) {
-      for (int s = first; s < last; ++s) {
+    for_attributes(p_, [&](const Attribute a) {
+      for (int s = a.first; s < a.last; ++s) {
         for (int r = 0; r < rows_; r += kLanes) {
           Floats start, log_p;
           UNROLL for (int i = 0; i < kLanes; ++i) start[i] = noise[r + i][s],
                                                   log_p[i] = log_prior[r + i][s];
-          start =
-              p_.noise_weight * start + p_.prior_weight * spread * (exp_negative(log_p) - uniform);
+          start = p_.noise_weight * start + p_.prior_weight * a.to_state(exp_negative(log_p));
           store(x_[s] + r, start);
           store(y_[s] + r, start);
           store(log_prior_[s] + r, log_p);
@@ -307,13 +283,14 @@ class Solver {
 
   // Turns net into softmax(z), in place.
   void posterior(float evidence) {
-    for_attributes([&](int first, int last, float spread, float) {
+    for_attributes(p_, [&](const Attribute a) {
+      const int first = a.first, last = a.last;
       for (int r = 0; r < rows_; r += kLanes) {
         Floats top = splat(-__builtin_inff()), sum{};
         for (int s = first; s < last; ++s) {
           const Floats net = s > first ? load(out_[s] + r) : Floats{};
           // net * 0 is NaN where net overflowed, which the softmax would take for certainty.
-          const Floats z = load(log_prior_[s] + r) + evidence * spread * load(y_[s] + r) + net;
+          const Floats z = load(log_prior_[s] + r) + evidence * a.spread * load(y_[s] + r) + net;
           store(out_[s] + r, z + net * 0.0f);
           top = at_least(z, top);
         }
@@ -329,14 +306,11 @@ class Solver {
   }
 
   void step(const Evaluation e) {
-    for_attributes([&](int first, int last, float spread, float uniform) {
-      for (int s = first; s < last; ++s) {
+    for_attributes(p_, [&](const Attribute a) {
+      for (int s = a.first; s < a.last; ++s) {
         for (int r = 0; r < rows_; r += kLanes) {
-          Floats out = load(out_[s] + r);
-          if (p_.anchored) out = (out - uniform) * spread;
-          const Floats x = load(x_[s] + r), slope = e.u * load(y_[s] + r) + e.v * out;
-          store(y_[s] + r, x + e.to_y * slope);
-          store(x_[s] + r, x + e.to_x * slope);
+          const Floats out = load(out_[s] + r);
+          advance(e, p_.anchored ? a.to_state(out) : out, x_[s] + r, y_[s] + r);
         }
       }
     });
@@ -375,7 +349,8 @@ void share(const Program& p, const Job& job, std::int64_t first, int rows, Tile&
 #define QUOTE(text) #text
 #define NAME(isa) QUOTE(isa)
 extern const Kernels ISA = {
-    NAME(ISA), kLanes, kPanel, read_image, condition, share, solve, add_dots, nearest, beta,
+    NAME(ISA), kLanes,       kPanel,     read_image, condition, share,
+    solve,     solve_anchor, keep_prior, add_dots,   nearest,   beta,
 };
 
 }  // namespace fastflow

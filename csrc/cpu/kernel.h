@@ -44,6 +44,8 @@ struct Evaluation {
 struct Program {
   bool half;
   bool anchored;
+  bool unet;  // without one the head is anchored, and has no features, weights, scales or shifts
+  bool keeps_prior;  // no UNet and no evidence at the first evaluation, so the mean is the prior
   int features;
   int state;
   int attributes;
@@ -67,12 +69,12 @@ struct Program {
 
 // A block of images on its way through the three stages.
 struct Job {
-  const float* features;  // [images][features]
+  const float* features;  // [images][width]
   const float* logits;    // [images][state]
   const float* noise;     // [n][state], for each image if noise_stride is not 0
   std::int64_t noise_stride;
   const int* order;  // [n], the draws in the order to solve them
-  int n;
+  int n, width;
   const bool* stop;  // which another thread may set; the outputs then mean nothing
 
   Word* normalised;   // [images][gate.words + kPad]
@@ -84,7 +86,7 @@ struct Job {
   float* from_noise;  // [n][512]: block 0's first product, if it is the same for all images
 
   float* draws;      // [images][n][state]
-  float* posterior;  // [images][n][state], at the first evaluation; only if anchored
+  float* posterior;  // [images][n][state], at the first evaluation, if the mean needs it
 };
 
 // One thread's working memory.
@@ -135,6 +137,10 @@ struct Kernels {
   void (*share)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
   // `states` holds 4 * (state + 1) * kTileRows floats.
   void (*solve)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
+  // The same without a UNet. `states` starts on a cache line.
+  void (*solve_anchor)(const Program&, const Job&, std::int64_t first_row, int rows, float* states);
+  // An image's mean, if the program keeps the prior. After just one evaluation, also its draws.
+  void (*keep_prior)(const Program&, const Job&, int image, float* states, float* mean);
 
   // Over `width` columns, at most kSlice. `pairs` and `sums` are padded to a multiple of the lanes.
   void (*add_dots)(const float* rows, std::int64_t stride, int width, const Couple* pairs,

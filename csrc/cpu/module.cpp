@@ -48,6 +48,11 @@ const T* checked(py::handle given, const char* name, std::initializer_list<py::s
   return static_cast<const T*>(array.data());
 }
 
+int length(const py::array& array, int axis = 0) {
+  require(array.shape(axis) < 1 << 30, "an axis must be shorter than 2**30");
+  return int(array.shape(axis));
+}
+
 const Kernels& kernels_for(const std::string& isa) {
   const auto builds = supported_kernels();
   const auto build =
@@ -56,21 +61,26 @@ const Kernels& kernels_for(const std::string& isa) {
   return **build;
 }
 
+// With no `hidden` weights the program has no UNet, and takes features of any width.
 std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
                               const std::vector<int>& sizes, std::array<float, 2> start,
-                              const py::dict& arrays, const std::array<py::array, 4>& hidden) {
+                              const py::dict& arrays, const std::vector<py::array>& hidden) {
   const Kernels& kernels = kernels_for(isa);
   const std::int64_t state = std::accumulate(sizes.begin(), sizes.end(), std::int64_t(0));
   require(state > 0 && state < 1 << 20 && *std::min_element(sizes.begin(), sizes.end()) >= 2,
           "each attribute needs at least two classes, and the state under 2**20");
-  const py::ssize_t features = arrays["gate_weight"].cast<py::array>().shape(1);
+  const bool unet = !hidden.empty();
+  require(unet ? hidden.size() == 4 : anchored,
+          "a program needs four hidden weights, or none and an anchor");
+  const py::ssize_t features = unet ? arrays["gate_weight"].cast<py::array>().shape(1) : 0;
   const py::ssize_t evaluations = arrays["table"].cast<py::array>().shape(0);
-  require(features > 0 && features < 1 << 22 && evaluations > 0 && evaluations < INT_MAX,
+  require(features >= unet && features < 1 << 22 && evaluations > 0 && evaluations < INT_MAX,
           "a program needs 1 to 2**22 features and at least one evaluation");
 
   Program p = {};
   p.half = half;
   p.anchored = anchored;
+  p.unet = unet;
   p.features = int(features);
   p.state = int(state);
   p.attributes = int(sizes.size());
@@ -84,6 +94,8 @@ std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
   };
   Arrays a = {};
   a.inverse_temperature = get("inverse_temperature", {state});
+  a.table = get("table", {evaluations, 6});
+  if (!unet) return std::make_unique<Sampler>(kernels, p, a);
   a.gate_weight = get("gate_weight", {kGates, features});
   a.gate_bias = get("gate_bias", {kGates});
   a.state_weight = get("state_weight", {kWidths[0], state});
@@ -95,7 +107,6 @@ std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
   a.out_bias = get("out_bias", {state});
   a.scale = checked<double>(arrays["scale"], "scale", {evaluations, kUnits});
   a.shift = checked<double>(arrays["shift"], "shift", {evaluations, kUnits});
-  a.table = get("table", {evaluations, 6});
   return std::make_unique<Sampler>(kernels, p, a);
 }
 
@@ -123,7 +134,8 @@ py::tuple run(const Sampler& sampler, const py::array& features, const py::array
   const py::ssize_t images = features.shape(0), n = noise.shape(noise.ndim() - 2);
   require(n > 0 && n < INT_MAX && threads > 0, "there must be at least one draw and one thread");
   Call call = {};
-  call.features = checked(features, "features", {images, p.features});
+  call.width = p.unet ? p.features : length(features, 1);
+  call.features = checked(features, "features", {images, call.width});
   call.logits = checked(logits, "logits", {images, p.state});
   call.shared_noise = noise.ndim() == 2;
   call.noise = call.shared_noise ? checked(noise, "noise", {n, p.state})
@@ -147,11 +159,6 @@ py::tuple run(const Sampler& sampler, const py::array& features, const py::array
 PairScorer make_scorer(const std::string& isa, int threads) {
   require(threads > 0, "there must be at least one thread");
   return {kernels_for(isa), threads};
-}
-
-int length(const py::array& array, int axis = 0) {
-  require(array.shape(axis) < 1 << 30, "an axis must be shorter than 2**30");
-  return int(array.shape(axis));
 }
 
 // [count, 2] indices, each from 0 to below `limit`.

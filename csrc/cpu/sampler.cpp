@@ -38,6 +38,8 @@ constexpr std::size_t kWideOutputs = 40;
 // Where every image starts from the same states, their product with block 0 is made once. With a
 // narrower state that costs no more than reading it back, and with more draws it leaves L2.
 constexpr int kSharedState = 16, kSharedDraws = 256;
+// What the anchor alone spends on one value at one evaluation, as multiplications of the UNet.
+constexpr double kAnchorCost = 32;
 
 template <class T>
 constexpr T divide_up(T a, T b) {
@@ -68,6 +70,15 @@ void average(const float* values, const float* draws, int n, int state, double* 
     for (int s = 0; s < state; ++s) sums[s] += values[row + s] + draws[row + s] * 0.0f;
   }
   for (int s = 0; s < state; ++s) mean[s] = float(sums[s] / n);
+}
+
+// Each thread's memory is taken beforehand: an exception cannot leave a parallel region.
+std::vector<std::byte*> thread_memory(int threads, std::size_t bytes) {
+  thread_local std::vector<Buffer> buffers;
+  buffers.resize(std::max<std::size_t>(buffers.size(), threads));
+  std::vector<std::byte*> memory(threads);
+  for (int i = 0; i < threads; ++i) memory[i] = buffers[i].reserve<std::byte>(bytes);
+  return memory;
 }
 
 }  // namespace
@@ -108,9 +119,16 @@ Matrix Sampler::pack(const float* weight, int outputs, int inputs, int words, bo
 Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arrays)
     : kernels_(kernels), program_(shape) {
   Program& p = program_;
-  const std::size_t state = p.state, evaluations = p.evaluations;
   p.sizes = keep(shape.sizes, p.attributes);
-  p.inverse_temperature = keep(arrays.inverse_temperature, state);
+  p.inverse_temperature = keep(arrays.inverse_temperature, p.state);
+  p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), p.evaluations);
+  p.keeps_prior = !p.unet && p.table[0].evidence == 0;
+  if (p.unet) pack_unet(arrays);
+}
+
+void Sampler::pack_unet(const Arrays& arrays) {
+  Program& p = program_;
+  const std::size_t state = p.state, evaluations = p.evaluations;
   p.gate_bias = keep(arrays.gate_bias, kGates);
   std::vector<int> columns;
   std::vector<float> out_weight, out_bias;
@@ -125,7 +143,7 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
     }
   }
   const bool wide = p.half && columns.size() >= kWideOutputs;
-  const int multiple = wide ? kernels.panel : 2;
+  const int multiple = wide ? kernels_.panel : 2;
   p.outputs = divide_up(int(columns.size()), multiple) * multiple;
   columns.resize(p.outputs, p.state);
   out_weight.resize(std::size_t(p.outputs) * kWidths[4]);
@@ -139,7 +157,6 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
   }
   p.scale = keep<double, float>(arrays.scale, evaluations * kUnits);
   p.shift = keep<double, float>(arrays.shift, evaluations * kUnits);
-  p.table = keep(reinterpret_cast<const Evaluation*>(arrays.table), evaluations);
 
   // The matrices lie end to end in the order of their use, so that fetching ahead crosses from one
   // into the next. The gates' are last, and take the fetches past block 4.
@@ -165,46 +182,86 @@ Sampler::Sampler(const Kernels& kernels, const Program& shape, const Arrays& arr
 
 double Sampler::multiplications(const Call& call) const {
   const Program& p = program_;
+  if (!p.unet) return call.images * (call.width + kAnchorCost * p.state * call.n * p.evaluations);
   double evaluation = double(p.state) * (kWidths[0] + kWidths[4]);
   for (int i = 0; i < 4; ++i) evaluation += kWidths[i] * kWidths[i + 1];
   return call.images * (double(p.features) * kGates + evaluation * call.n * p.evaluations);
 }
 
-void Sampler::run(const Call& call) const {
+void Sampler::prepare_unet(const Call& call, std::size_t images, Job& job) const {
   const Program& p = program_;
-  const std::size_t block = std::min<std::int64_t>(call.images, kBlockImages);
-  const std::size_t values = std::size_t(call.n) * p.state;
-  thread_local Buffer buffers[9];
-  Job job = {};
-  job.n = call.n;
-  job.stop = &call.stop;
-  job.noise_stride = call.shared_noise ? 0 : values;
-  job.normalised = buffers[0].reserve<Word>(block * (p.gate.words + kPad));
-  job.steps = buffers[1].reserve<float>(block);
-  job.log_prior = buffers[2].reserve<float>(block * p.state);
-  job.prior = buffers[3].reserve<float>(block * p.state);
-  job.gates = buffers[4].reserve<float>(block * kGates);
-  job.from_prior = buffers[5].reserve<float>(block * kWidths[0]);
-  job.posterior = buffers[6].reserve<float>(p.anchored ? block * values : 0);
-  int* order = buffers[7].reserve<int>(call.n);
+  thread_local Buffer buffers[6];
+  job.normalised = buffers[0].reserve<Word>(images * (p.gate.words + kPad));
+  job.steps = buffers[1].reserve<float>(images);
+  job.gates = buffers[2].reserve<float>(images * kGates);
+  job.from_prior = buffers[3].reserve<float>(images * kWidths[0]);
+  int* order = buffers[4].reserve<int>(call.n);
   job.order = order;
   if (call.shared_noise && p.prior_weight == 0 && call.images > 2 && p.state >= kSharedState &&
       call.n <= kSharedDraws) {
-    job.from_noise = buffers[8].reserve<float>(std::size_t(call.n) * kWidths[0]);
+    job.from_noise = buffers[5].reserve<float>(std::size_t(call.n) * kWidths[0]);
   }
   if (call.shared_noise) {
     order_by_angle(call.noise, call.n, p.state, order);
   } else {
     std::iota(order, order + call.n, 0);
   }
+}
+
+void Sampler::run(const Call& call) const {
+  const Program& p = program_;
+  const std::size_t block = std::min<std::int64_t>(call.images, kBlockImages);
+  const std::size_t values = std::size_t(call.n) * p.state;
+  thread_local Buffer buffers[3];
+  Job job = {};
+  job.n = call.n;
+  job.width = call.width;
+  job.stop = &call.stop;
+  job.noise_stride = call.shared_noise ? 0 : values;
+  job.log_prior = buffers[0].reserve<float>(block * p.state);
+  job.prior = buffers[1].reserve<float>(block * p.state);
+  job.posterior = buffers[2].reserve<float>(p.anchored && !p.keeps_prior ? block * values : 0);
+  if (p.unet) prepare_unet(call, block, job);
+  const auto run = p.unet ? &Sampler::run_block : &Sampler::run_anchor_block;
   for (std::int64_t first = 0; first < call.images; first += kBlockImages) {
     if (__atomic_load_n(job.stop, __ATOMIC_RELAXED)) return;
-    job.features = call.features + first * p.features;
+    job.features = call.features + first * call.width;
     job.logits = call.logits + first * p.state;
     job.noise = call.noise + first * job.noise_stride;
     job.draws = call.draws + first * values;
     const int images = int(std::min<std::int64_t>(call.images - first, kBlockImages));
-    run_block(job, images, call.threads, call.mean + first * p.state);
+    (this->*run)(job, images, call.threads, call.mean + first * p.state);
+  }
+}
+
+void Sampler::run_anchor_block(const Job& job, int images, int threads, float* mean) const {
+  const Program& p = program_;
+  // `keep_prior` makes the draws of a single step.
+  const std::int64_t rows = p.keeps_prior && p.evaluations == 1 ? 0 : std::int64_t(images) * job.n;
+  // A wide state is work enough in small tiles, which spread one image over more threads.
+  const int tile = p.state < kTileRows ? kTileRows : kernels_.lanes;
+  const auto memory = thread_memory(threads, 4 * (p.state + 1) * kTileRows * sizeof(float));
+
+#pragma omp parallel num_threads(threads)
+  {
+    float* scratch = reinterpret_cast<float*>(memory[omp_get_thread_num()]);
+#pragma omp for schedule(static)
+    for (int image = 0; image < images; ++image) kernels_.read_image(p, job, image, scratch);
+#pragma omp for schedule(static)
+    for (std::int64_t first = 0; first < rows; first += tile) {
+      const int count = int(std::min<std::int64_t>(tile, rows - first));
+      kernels_.solve_anchor(p, job, first, count, scratch);
+    }
+#pragma omp for schedule(static) nowait
+    for (int image = 0; image < images; ++image) {
+      const std::int64_t first = std::int64_t(image) * job.n * p.state;
+      if (p.keeps_prior) {
+        kernels_.keep_prior(p, job, image, scratch, mean + image * p.state);
+      } else {
+        average(job.posterior + first, job.draws + first, job.n, p.state,
+                reinterpret_cast<double*>(scratch), mean + image * p.state);
+      }
+    }
   }
 }
 
@@ -218,19 +275,12 @@ void Sampler::run_block(const Job& job, int images, int threads, float* mean) co
   const std::int64_t rounds = divide_up<std::int64_t>(rows, std::int64_t(threads) * kTileRows);
   const std::int64_t tiles = std::min(rounds * threads, divide_up<std::int64_t>(rows, kGroupRows));
 
-  // Each thread's memory is taken here: an exception cannot leave a parallel region.
   const std::size_t floats = std::max(2 * p.gate.words, 4 * (p.state + 1) * kTileRows);
-  thread_local std::vector<Buffer> buffers;
-  buffers.resize(std::max<std::size_t>(buffers.size(), threads));
-  std::vector<Tile*> memory(threads);
-  for (int i = 0; i < threads; ++i) {
-    std::byte* bytes = buffers[i].reserve<std::byte>(sizeof(Tile) + floats * sizeof(float));
-    memory[i] = reinterpret_cast<Tile*>(bytes);
-  }
+  const auto memory = thread_memory(threads, sizeof(Tile) + floats * sizeof(float));
 
 #pragma omp parallel num_threads(threads)
   {
-    Tile& tile = *memory[omp_get_thread_num()];
+    Tile& tile = *reinterpret_cast<Tile*>(memory[omp_get_thread_num()]);
     float* scratch = reinterpret_cast<float*>(&tile + 1);
 #pragma omp for schedule(static)
     for (int image = 0; image < images; ++image) kernels_.read_image(p, job, image, scratch);

@@ -43,7 +43,8 @@ class Buffer {
   std::size_t lines_ = 0;
 };
 
-// Row-major arrays in the shapes of fastflow/head/program.py. They are copied.
+// Row-major arrays in the shapes of fastflow/head/program.py. They are copied. Without a UNet,
+// only `inverse_temperature` and `table` are read.
 struct Arrays {
   const float *inverse_temperature, *gate_weight, *gate_bias, *state_weight, *prior_weight;
   const float* hidden_weights[4];
@@ -55,7 +56,7 @@ struct Arrays {
 struct Call {
   const float *features, *logits, *noise;
   std::int64_t images;
-  int n;
+  int n, width;  // the draws and the features of an image
   bool shared_noise;
   int threads;
   float *draws, *mean;
@@ -75,7 +76,10 @@ class Sampler {
   template <class From, class To = From>
   const To* keep(const From* values, std::size_t count);
   Matrix pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to);
+  void pack_unet(const Arrays& arrays);
+  void prepare_unet(const Call& call, std::size_t images, Job& job) const;
   void run_block(const Job& job, int images, int threads, float* mean) const;
+  void run_anchor_block(const Job& job, int images, int threads, float* mean) const;
 
   const Kernels& kernels_;
   Program program_;

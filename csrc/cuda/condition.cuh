@@ -23,16 +23,6 @@ struct Moments {
   float mean, inverse_deviation;
 };
 
-template <class Term>
-DEVICE float warp_mean(u32 count, Term term) {
-  float total = 0;
-#pragma unroll 8
-  for (u32 i = lane(); i < count; i += WARP) total += term(i);
-#pragma unroll
-  for (int other = 1; other < WARP; other *= 2) total += __shfl_xor_sync(ALL_LANES, total, other);
-  return total / count;
-}
-
 DEVICE Moments moments(const float* x, u32 width) {
   const float mean = warp_mean(width, [&](u32 i) { return x[i]; });
   const float variance = warp_mean(width, [&](u32 i) { return (x[i] - mean) * (x[i] - mean); });
@@ -93,12 +83,9 @@ DEVICE void gates(const Job& job, u32 first_image) {
 DEVICE void log_priors(const Job& job, u32 first_image) {
   if (threadIdx.x >= 2 * IMAGES) return;
   const u32 image = first_image + threadIdx.x / 2;
-  const float* logits = job.logits + u64(min(image, job.images - 1)) * job.state;
-  softmax(
-      job, [&](u32 c) { return logits[c] * job.columns[c].inverse_temperature; },
-      [&](u32 c, float z, float total) {
-        if (image < job.images) job.conditioning[image].log_prior[c] = z - logf(total);
-      });
+  for_log_prior(job, min(image, job.images - 1), [&](u32 c, float log_prior) {
+    if (image < job.images) job.conditioning[image].log_prior[c] = log_prior;
+  });
 }
 
 }  // namespace conditioning

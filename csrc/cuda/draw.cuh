@@ -28,38 +28,32 @@ struct Draw {
     return real ? array[u64(index) * job.state + c] : 0;
   }
 
-  DEVICE float to_state(u32 c, float probability) const {
-    return (probability - job.columns[c].uniform) * job.columns[c].spread;
-  }
-
   DEVICE void start(bool paused) {
     const float* noise = job.noise + u64(index % job.noise_rows) * job.state;
     for_own_columns({job.state, PADDED}, [&](u32 c) { tile.io(row, c) = 0; });
     if (paused) return for_columns([&](u32 c) { tile.y(row, c) = load(job.paused, c); });
     for_columns([&](u32 c) {
-      const float x =
-          job.noise_weight * noise[c] + job.prior_weight * to_state(c, expf(log_prior[c]));
+      const float x = job.start(c, noise[c], log_prior[c]);
       tile.y(row, c) = x;
       store(job.draws, c, x);
     });
   }
 
-  DEVICE void write_input(const Evaluation& e) {
+  DEVICE void write_input(const Step& e) {
     for_columns([&](u32 c) {
       const u32 pair = ptx::pack(e.input_scale * tile.y(row, c), expf(log_prior[c]));
       tile.io(row, c) = __uint_as_float(pair);
     });
   }
 
-  DEVICE void advance(const Evaluation& e, bool first) {
+  DEVICE void advance(const Step& e, bool first) {
     const auto net = [&](u32 c) {
       return tile.io(row, c) * job.columns[c].out_scale + job.columns[c].out_bias;
     };
     const auto step = [&](u32 c, float out) {
-      const float x = load(job.draws, c);
-      const float slope = e.u * tile.y(row, c) + e.v * out;
-      tile.y(row, c) = x + e.to_y * slope;
-      store(job.draws, c, x + e.to_x * slope);
+      float x = load(job.draws, c);
+      e.advance(out, x, tile.y(row, c));
+      store(job.draws, c, x);
     };
     if (!job.posteriors) return for_columns([&](u32 c) { step(c, net(c)); });
 
@@ -68,13 +62,11 @@ struct Draw {
       // 0·out is NaN where out overflowed to −inf, which the softmax would take for certainty.
       tile.io(row, c) = log_prior[c] + evidence + out + 0 * out;
     });
-    softmax(
+    for_posterior(
         job, [&](u32 c) { return tile.io(row, c); },
-        [&](u32 c, float z, float total) {
-          // The sum is between 1 and 128, where the fast division is as good as the exact one.
-          const float posterior = __fdividef(expf(z), total);
+        [&](u32 c, float posterior) {
           if (first) store(job.posteriors, c, posterior);
-          step(c, to_state(c, posterior));
+          step(c, job.columns[c].to_state(posterior));
         });
   }
 
@@ -82,12 +74,8 @@ struct Draw {
     for_columns([&](u32 c) { store(job.paused, c, tile.y(row, c)); });
   }
 
-  // A draw that overflowed at any evaluation must make its image's mean NaN.
   DEVICE void write_result() const {
-    for_columns([&](u32 c) {
-      const float y = tile.y(row, c), spoilt = 0 * y;
-      store(job.draws, c, y + spoilt);
-      if (job.posteriors && spoilt != 0) store(job.posteriors, c, spoilt);
-    });
+    const auto keep = [&](float* array, u32 c, float value) { store(array, c, value); };
+    for_columns([&](u32 c) { job.finish(c, tile.y(row, c), keep); });
   }
 };

@@ -16,11 +16,24 @@ constexpr int GATES = BLOCK_4;
 struct Column {
   float out_scale, out_bias, spread, uniform, inverse_temperature;
   float end;  // the column after its attribute's last
+
+  DEVICE float to_state(float probability) const { return (probability - uniform) * spread; }
+};
+
+// A row of the solver's table.
+struct Step {
+  float input_scale, evidence, u, v, to_y, to_x;
+
+  DEVICE void advance(float out, float& x, float& y) const {
+    const float slope = u * y + v * out;
+    y = x + to_y * slope;
+    x += to_x * slope;
+  }
 };
 
 struct Evaluation {
   float4 affine[UNITS / 2];  // for two units: both scales, then both shifts
-  float input_scale, evidence, u, v, to_y, to_x;
+  Step step;
   float padding[2];  // each block of a cluster copies a half, in multiples of 16 bytes
 };
 
@@ -57,4 +70,17 @@ struct Job {
   const void* trunk;  // blocks 1 to 4
   const void* last;   // the output layer
   const Evaluation* table;
+  const Step* steps;  // without a UNet, which has no other arrays but these and `columns`
+
+  DEVICE float start(u32 c, float noise, float log_prior) const {
+    return noise_weight * noise + prior_weight * columns[c].to_state(expf(log_prior));
+  }
+
+  // A draw that overflowed at any evaluation must make its image's mean NaN.
+  template <class Store>
+  DEVICE void finish(u32 c, float y, Store store) const {
+    const float spoilt = 0 * y;
+    store(draws, c, y + spoilt);
+    if (posteriors && spoilt != 0) store(posteriors, c, spoilt);
+  }
 };

@@ -28,3 +28,19 @@ DEVICE void softmax(const Job& job, Logit z, Visit visit) {
     for_own_columns(range, [&](u32 c) { visit(c, z(c) - top, total); });
   }
 }
+
+// Calls visit(c, softmax(z)(c)).
+template <class Logit, class Visit>
+DEVICE void for_posterior(const Job& job, Logit z, Visit visit) {
+  // The sum is between 1 and 128, where the fast division is as good as the exact one.
+  softmax(job, z, [&](u32 c, float own, float total) { visit(c, __fdividef(expf(own), total)); });
+}
+
+// Calls visit(c, the log prior of c).
+template <class Visit>
+DEVICE void for_log_prior(const Job& job, u32 image, Visit visit) {
+  const float* logits = job.logits + u64(image) * job.state;
+  softmax(
+      job, [&](u32 c) { return logits[c] * job.columns[c].inverse_temperature; },
+      [&](u32 c, float z, float total) { visit(c, z - logf(total)); });
+}

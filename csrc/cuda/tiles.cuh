@@ -19,6 +19,16 @@ constexpr int STEP = 16;       // wgmma's K
 
 DEVICE u32 lane() { return threadIdx.x % WARP; }
 
+template <class Term>
+DEVICE float warp_mean(u32 count, Term term) {
+  float total = 0;
+#pragma unroll 8
+  for (u32 i = lane(); i < count; i += WARP) total += term(i);
+#pragma unroll
+  for (int other = 1; other < WARP; other *= 2) total += __shfl_xor_sync(ALL_LANES, total, other);
+  return total / count;
+}
+
 // The first row, and the first of each eight columns, that this thread holds.
 DEVICE u32 held_row() { return threadIdx.x % WARPGROUP / WARP * 16 + lane() / 4; }
 DEVICE u32 held_column() { return threadIdx.x % 4 * 2; }

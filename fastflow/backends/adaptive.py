@@ -6,7 +6,7 @@ from torch import Tensor
 from fastflow.backends.reference import Field, Reference
 from fastflow.common.extras import require
 from fastflow.head.network import Head
-from fastflow.head.program import exact_copy, fold, fold_levels
+from fastflow.head.program import coefficients, exact_copy, fold, fold_levels
 from fastflow.head.solvers import schedule
 
 TOLERANCE = 1e-5
@@ -17,9 +17,10 @@ class Adaptive(Reference):
 
     def __init__(self, head: Head, device: torch.device, precision: str) -> None:
         self.odeint = require("torchdiffeq", "dopri5").odeint
-        self.head = exact_copy(head)
         # It takes no steps from this table, only the first level and the last with a slope.
         super().__init__(fold(head, schedule(head.method, "euler", 2, 2)), device, precision)
+        self.method = head.method
+        self.head = exact_copy(head) if self.program.unet else None
         self.levels = head.method.levels(2, 2)
         self.nfe = 0
 
@@ -29,10 +30,14 @@ class Adaptive(Reference):
         def evaluate(level: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
             nonlocal count
             count += 1
-            scale, shift, row = fold_levels(self.head, level.to("cpu", torch.float64).view(1))
-            return field.slope(y, scale[0].to(y), shift[0].to(y), row[0].tolist())
+            level = level.to("cpu", torch.float64).view(1)
+            row = coefficients(self.method, level)[0].tolist()
+            if self.head is None:
+                return field.slope_given(None, y, row)
+            scale, shift = fold_levels(self.head, level)
+            return field.slope(y, scale[0].to(y), shift[0].to(y), row)
 
-        first, last = self.levels[0], self.levels[2 if self.head.method.reaches_end else 1]
+        first, last = self.levels[0], self.levels[2 if self.method.reaches_end else 1]
         y = field.start(noise)
         slope, posterior = evaluate(first, y)
         # torchdiffeq cannot step past a NaN, so such an image is held still and marked afterwards.
@@ -51,7 +56,7 @@ class Adaptive(Reference):
                 "step_t": span[1:],
             },
         )[-1]
-        if not self.head.method.reaches_end:
+        if not self.method.reaches_end:
             y = y - last.item() * evaluate(last, y)[0]
         self.nfe = max(self.nfe, count)
         return y.masked_fill(bad, torch.nan), posterior

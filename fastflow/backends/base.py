@@ -13,7 +13,10 @@ Output = tuple[Tensor, Tensor, bool]
 
 
 class Backend(ABC):
-    """One program, packed for one device and precision. Calls may come from several threads."""
+    """One program, packed for one device and precision. Calls may come from several threads.
+
+    Given a program without a UNet, it runs the anchor alone, and in float32 where it says "half".
+    """
 
     name: ClassVar[str]
     precisions: ClassVar[tuple[str, ...]]  # "auto" takes the first

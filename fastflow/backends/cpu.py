@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastflow.backends.base import Backend, Output
 from fastflow.common import openmp
-from fastflow.head.program import Program
+from fastflow.head.program import Program, UnetProgram
 
 try:
     from fastflow import _cpu
@@ -19,6 +19,16 @@ except ImportError as error:
     )
 else:
     UNAVAILABLE = None if _cpu.instruction_sets() else "this processor has no AVX2, AVX-512 or NEON"
+
+# The values of the state that the anchor alone steps in the time of one evaluation of the UNet.
+ANCHOR_VALUES = 4096
+# Its work for each thread, in those evaluations. Less is done before a sleeping thread has woken.
+ANCHOR_SHARE = 100
+
+
+def cost(unet: bool, width: int, evaluations: int) -> float:
+    """Of one draw, in evaluations of the UNet. Each is a microsecond or two of one thread."""
+    return evaluations if unet else evaluations * width / ANCHOR_VALUES
 
 
 def survive_forks() -> None:
@@ -47,7 +57,9 @@ class Cpu(Backend):
             name: _array(tensor, torch.float64 if name in ("scale", "shift") else torch.float32)
             for name, tensor in program.tensors().items()
         }
-        self.evaluations = len(program.table)
+        hidden = program.hidden_weights if isinstance(program, UnetProgram) else ()
+        self.unet = program.unet
+        self.cost = cost(program.unet, program.space.width, len(program.table))
         self.sampler = _cpu.Sampler(
             isa or _cpu.instruction_sets()[0],
             precision == "half",
@@ -55,11 +67,14 @@ class Cpu(Backend):
             program.space.sizes,
             program.start,
             arrays,
-            [_array(weight) for weight in program.hidden_weights],
+            [_array(weight) for weight in hidden],
         )
 
     def run(self, features: Tensor, logits: Tensor, noise: Tensor) -> Output:
-        threads = openmp.threads_for(features.shape[0] * noise.shape[-2] * self.evaluations)
+        work = features.shape[0] * noise.shape[-2] * self.cost
+        threads = openmp.threads_for(work)
+        if not self.unet:
+            threads = min(threads, max(1, int(work / ANCHOR_SHARE)))
         draws, mean, finite = self.sampler.run(
             features.numpy(), logits.numpy(), noise.numpy(), threads
         )

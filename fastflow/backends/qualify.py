@@ -15,7 +15,7 @@ from fastflow.common.qualification import Check
 from fastflow.common.qualification.trials import Trial
 from fastflow.head.methods import METHODS
 from fastflow.head.network import Head
-from fastflow.head.program import fold
+from fastflow.head.program import exact_copy, fold, fold_weights
 from fastflow.head.solvers import tabulate
 from fastflow.head.space import Space
 
@@ -47,6 +47,7 @@ class Job(NamedTuple):
     shared_noise: bool = True
     features: int = 512
     timed: bool = False
+    unet: bool = True  # or else its output layer is all zeros, and the anchor runs alone
 
 
 # The loads reach each size of tile, and the counts of draws end them raggedly, within an image
@@ -60,6 +61,11 @@ JOBS = (
     Job((17,), "ccfm", True, "euler", (2, 9), n=7, load=300, shared_noise=False, features=1280),
     Job((4, 4, 4), "edm", True, "euler", (1, 1), n=1, load=3, features=33),
     Job((128,), "ve", False, "heun", (2, 18), n=101, load=101, features=1),
+    Job((2,), "ccfm", True, "single", (1, 1), n=100, load=0, unet=False),
+    Job((2,), "ccfm", True, "heun", (4, 12), n=100, load=600, timed=True, unet=False),
+    Job((2, 3, 4), "vp", True, "heun", (2, 18), n=13, load=300, shared_noise=False, unet=False),
+    Job((4, 4, 4), "edm", True, "euler", (1, 1), n=1, load=3, features=33, unet=False),
+    Job((128,), "ve", True, "euler", (3, 18), n=101, load=101, features=1, unet=False),
 )
 
 
@@ -69,7 +75,11 @@ def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
         space, method = Space(job.sizes), METHODS[job.method](job.anchored)
         head = randomise(Head(job.features, space, method, "both"))
         levels = method.levels(job.steps[1], max(job.sizes))[: job.steps[0] + 1]
-        program = fold(head, tabulate(job.solver, levels))
+        if not job.unet:
+            silence(head)
+        steps = tabulate(job.solver, levels)
+        # The exact answer always comes through the UNet.
+        program, whole = fold(head, steps), fold_weights(exact_copy(head), steps)
         images = job.load * _processors(device) // job.n + 1
         features = torch.randn(images, job.features).relu().to(device)
         logits = 2 * torch.randn(images, space.width).to(device)
@@ -78,10 +88,10 @@ def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
         inputs = features, logits, noise[0] if job.shared_noise else noise
         yield Trial(
             f"{images} × {job.n} draws, {'+'.join(map(str, job.sizes))} classes, "
-            f"{job.method}, {job.solver}",
+            f"{job.method}, {job.solver}{', no UNet' * (not job.unet)}",
             partial(_run, backend(program, device, precision), *inputs),
-            _run(Reference(program, device, "float64"), *(t.double() for t in inputs)),
-            TOLERANCE[precision],
+            _run(Reference(whole, device, "float64"), *(t.double() for t in inputs)),
+            TOLERANCE[precision if job.unet else "float32"],
             partial(_run, Reference(program, device, "float32"), *inputs) if job.timed else None,
         )
 
@@ -96,11 +106,18 @@ def _run(backend: Backend, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     return backend.run(*inputs)[:2]
 
 
+def silence(head: Head) -> Head:
+    """Leave the UNet with nothing to add."""
+    nn.init.zeros_(head.out.weight)
+    nn.init.zeros_(head.out.bias)
+    return head
+
+
 @torch.no_grad()
 def randomise(head: Head, seed: int = 0) -> Head:
     """Give every weight a value, and BatchNorm the statistics of the head's own activations.
 
-    A new head outputs 0, which hides any bug.
+    A new head outputs 0, and an anchored one does not even run its UNet.
     """
     generator = torch.Generator().manual_seed(seed)
     normal = partial(torch.randn, generator=generator)

@@ -1,7 +1,6 @@
 """Backend `torch`: the definition of what every backend computes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,11 +9,16 @@ from torch.nn.functional import layer_norm, linear
 from fastflow.backends.base import Backend, Output
 from fastflow.common.tensors import slices
 from fastflow.head.network import GATE_WIDTHS, NORM_EPS, WIDTHS
-from fastflow.head.program import Program
+from fastflow.head.program import Program, UnetProgram
 
 # Draws solved at once: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
 CPU_ROWS = 1024
 GPU_ROWS = 16384
+
+
+def spoilt(features: Tensor) -> Tensor:
+    """[images, 1]: 0, or NaN where they are not finite. No UNet reads them, but they must be."""
+    return (features * 0).sum(dim=1, keepdim=True)
 
 
 class Field:
@@ -23,9 +27,12 @@ class Field:
     def __init__(self, program: Program, features: Tensor, logits: Tensor) -> None:
         self.program = p = program
         self.log_prior = p.space.log_softmax(logits * p.inverse_temperature)[:, None]
-        normalised = layer_norm(features, [int(features.shape[1])], eps=NORM_EPS)
-        self.gates = linear(normalised, p.gate_weight, p.gate_bias)[:, None]
-        self.from_prior = linear(self.log_prior.exp(), p.prior_weight)
+        if isinstance(p, UnetProgram):
+            normalised = layer_norm(features, [int(features.shape[1])], eps=NORM_EPS)
+            self.gates = linear(normalised, p.gate_weight, p.gate_bias)[:, None]
+            self.from_prior = linear(self.log_prior.exp(), p.prior_weight)
+        else:
+            self.log_prior = self.log_prior + spoilt(features)[:, None]
 
     def start(self, noise: Tensor) -> Tensor:
         p = self.program
@@ -35,7 +42,11 @@ class Field:
         self, y: Tensor, scale: Tensor, shift: Tensor, row: Sequence[float]
     ) -> tuple[Tensor, Tensor | None]:
         """dx/dlevel at y, and an anchored head's posterior there."""
-        p, (input_scale, evidence, u, v) = self.program, row[:4]
+        return self.slope_given(self.net(y, scale, shift, row[0]), y, row)
+
+    def net(self, y: Tensor, scale: Tensor, shift: Tensor, input_scale: float) -> Tensor:
+        p = self.program
+        assert isinstance(p, UnetProgram)
         a, b, g = scale.split(WIDTHS), shift.split(WIDTHS), self.gates.split(GATE_WIDTHS, dim=2)
         w1, w2, w3, w4 = p.hidden_weights
         first = linear(input_scale * y, p.state_weight) + self.from_prior
@@ -44,10 +55,17 @@ class Field:
         h2 = torch.addcmul(b[2], linear(h1 * g[1], w2), a[2]).relu()
         h3 = torch.addcmul(b[3], linear(h2 * g[2], w3), a[3]).relu() + h1
         h4 = torch.addcmul(b[4], linear(h3 * g[3], w4), a[4]).relu() + h0
-        net = linear(h4, p.out_weight, p.out_bias)
-        if not p.anchored:
+        return linear(h4, p.out_weight, p.out_bias)
+
+    def slope_given(
+        self, net: Tensor | None, y: Tensor, row: Sequence[float]
+    ) -> tuple[Tensor, Tensor | None]:
+        """`slope`, from the UNet's output. None leaves the anchor alone."""
+        p, (evidence, u, v) = self.program, row[1:4]
+        if net is not None and not p.anchored:
             return u * y + v * net, None
-        posterior = p.space.softmax(self.log_prior + evidence * p.space.spread(y) + net)
+        z = self.log_prior + evidence * p.space.spread(y)
+        posterior = p.space.softmax(z if net is None else z + net)
         return u * y + v * p.space.to_state(posterior), posterior
 
 
@@ -56,8 +74,12 @@ def evaluations(
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     """After each evaluation of the head, the next state and the posterior that it found."""
     x = y = field.start(noise)
-    for scale, shift, row in zip(field.program.scale, field.program.shift, table, strict=True):
-        slope, posterior = field.slope(y, scale, shift, row)
+    p = field.program
+    for e, row in enumerate(table):
+        if isinstance(p, UnetProgram):
+            slope, posterior = field.slope(y, p.scale[e], p.shift[e], row)
+        else:
+            slope, posterior = field.slope_given(None, y, row)
         y, x = x + row[4] * slope, x + row[5] * slope
         yield y, posterior
 
@@ -75,12 +97,11 @@ class Reference(Backend):
         return f"PyTorch {torch.__version__}, on any device"
 
     def __init__(self, program: Program, device: torch.device, precision: str) -> None:
-        dtype = getattr(torch, precision)
-        moved = {name: tensor.to(device, dtype) for name, tensor in program.tensors().items()}
-        hidden = tuple(weight.to(device, dtype) for weight in program.hidden_weights)
-        self.program = replace(program, **moved, hidden_weights=hidden)  # type: ignore[arg-type]
+        self.program = program.to(device, getattr(torch, precision))
         self.table = program.table.tolist()
         self.rows = CPU_ROWS if device.type == "cpu" else GPU_ROWS
+        if not program.unet:  # a draw then takes up its state, and not the widest block
+            self.rows = max(1, self.rows * max(WIDTHS) // program.space.width)
 
     def run(self, features: Tensor, logits: Tensor, noise: Tensor) -> Output:
         n = noise.shape[-2]
@@ -96,7 +117,7 @@ class Reference(Backend):
         return draws, total / n, total.is_cpu and not total.isfinite().all()
 
     def evaluations(self, images: int, n: int) -> int:
-        """How many times `run` goes through the network."""
+        """How many times `run` evaluates the slope."""
         return len(self.table) * -(-images // max(1, self.rows // n)) * -(-n // self.rows)
 
     def solve(self, field: Field, noise: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastflow.head.program import Program
+from fastflow.head.program import UnetProgram
 
 
-def rescale(program: Program) -> tuple[Program, Tensor]:
+def rescale(program: UnetProgram) -> tuple[UnetProgram, Tensor]:
     """The same program with each unit's weights divided by their largest, and the output's scale.
 
     The hidden units' factors move into `scale`. The output layer has no such place, so the caller

@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, linear, pad
 
 from fastflow.backends.base import Backend, Output
+from fastflow.backends.reference import spoilt
 from fastflow.backends.scaling import rescale
 from fastflow.head.network import NORM_EPS, WIDTHS
-from fastflow.head.program import Program
+from fastflow.head.program import Program, UnetProgram
 
 T = TypeVar("T", bound=Hashable)
 
@@ -42,6 +43,8 @@ SHORT = Tile(rows=32, chunk=64, warps=8, stages=2)
 # The fewest rows that a tensor core takes. It spreads a small job over more multiprocessors.
 SMALL = Tile(rows=16, chunk=64, warps=4, stages=2)
 EXACT = Tile(rows=16, chunk=16, warps=4, stages=1)
+# Of the state, in a tile without the UNet: eight for each thread, which stay in its registers.
+ANCHOR_VALUES = 1024
 # What replaces a tile that the GPU has no room for.
 SMALLER = {WIDE: [TALL, SHORT, SMALL], DEEP: [TALL, SHORT, SMALL], TALL: [SHORT, SMALL]}
 # Only the GPUs whose tensor cores read shared memory, sm_90 and sm_100, have more of it than this.
@@ -130,36 +133,34 @@ class Triton(Backend):
         return f"Triton {version('triton')} on {where}"
 
     def __init__(self, program: Program, device: torch.device, precision: str) -> None:
-        p, out_scale = rescale(program)
-        space = p.space
-        self.space, self.anchored, self.start = space, p.anchored, p.start
+        self.space = space = program.space
+        self.anchored, self.start, self.unet = program.anchored, program.start, program.unet
         self.half = precision == "half"
-        self.padded = max(16, 1 << (space.width - 1).bit_length())
+        # A tensor core takes at least 16 columns.
+        self.padded = max(16 if self.unet else 2, 1 << (space.width - 1).bit_length())
         spare = self.padded - space.width
 
-        dtype = torch.float16 if self.half else torch.float32
-        matrices = [pad(p.state_weight, (0, spare)), *p.hidden_weights]
-        weights = [w.to(dtype) for w in (*matrices, pad(p.out_weight, (0, 0, 0, spare)))]
         sizes = torch.tensor(space.sizes, dtype=torch.float64)
-        ones = torch.ones(space.width, dtype=torch.float64)
         columns = [
-            pad(out_scale, (0, spare)),
-            pad(p.out_bias, (0, spare)),
-            pad(space.spread(ones), (0, spare)),
+            pad(space.spread(torch.ones(space.width, dtype=torch.float64)), (0, spare)),
             pad(space.per_column(1 / sizes), (0, spare)),
             pad(space.per_column(torch.arange(len(sizes)).double()), (0, spare), value=-1),
         ]
-        tables = [torch.stack(columns), p.scale, p.shift, p.table]
-        self.constants = [
-            t.contiguous().to(device) for t in (*weights, *(t.float() for t in tables))
-        ]
-
-        # One product gives an image's gates and what its prior adds to block 0.
-        projection = torch.block_diag(p.gate_weight, p.prior_weight)
-        self.projection = projection.to(device, dtype)
-        self.projection_bias = pad(p.gate_bias, (0, WIDTHS[0])).to(device, dtype)
-        self.inverse_temperature = p.inverse_temperature.float().to(device)
-        self.evaluations = len(p.table)
+        unet: list[Tensor | None] = [None] * 8
+        if isinstance(program, UnetProgram):
+            p, out_scale = rescale(program)
+            columns += [pad(out_scale, (0, spare)), pad(p.out_bias, (0, spare))]
+            dtype = torch.float16 if self.half else torch.float32
+            first, last = pad(p.state_weight, (0, spare)), pad(p.out_weight, (0, 0, 0, spare))
+            weights = [w.to(dtype) for w in (first, *p.hidden_weights, last)]
+            unet = [t.contiguous().to(device) for t in (*weights, p.scale.float(), p.shift.float())]
+            # One product gives an image's gates and what its prior adds to block 0.
+            self.projection = torch.block_diag(p.gate_weight, p.prior_weight).to(device, dtype)
+            self.projection_bias = pad(p.gate_bias, (0, WIDTHS[0])).to(device, dtype)
+        tables = (t.float().contiguous().to(device) for t in (torch.stack(columns), program.table))
+        self.constants = [*unet, *tables]
+        self.inverse_temperature = program.inverse_temperature.float().to(device)
+        self.evaluations = len(program.table)
         self.too_large: set[tuple[Tile, bool]] = set()
         self.hardware = (1, 2**20)
         if device.type == "cuda":
@@ -168,6 +169,8 @@ class Triton(Backend):
 
     def choices(self, images: int, n: int) -> list[tuple[Tile, bool]]:
         """The tiles for a job, best first, and whether each holds a single image."""
+        if not self.unet:
+            return [(Tile(rows=ANCHOR_VALUES // self.padded, chunk=0, warps=4, stages=1), False)]
         best = pick_tile(images, n, self.padded, self.half, *self.hardware)
         return [best, *((tile, fills(n, tile)) for tile in SMALLER.get(best[0], ()))]
 
@@ -181,6 +184,7 @@ class Triton(Backend):
             "attributes": len(sizes),
             "group": self.padded if len(sizes) == 1 else sizes[0] if even else 0,
             "anchored": self.anchored,
+            "unet": self.unet,
             "rows": tile.rows,
             "chunk": tile.chunk,
             "one_image": one_image,
@@ -188,17 +192,21 @@ class Triton(Backend):
             "num_stages": tile.stages,
         }
 
+    def condition(self, features: Tensor, logits: Tensor) -> tuple[Tensor | None, Tensor]:
+        """What the UNet needs of each image, and its log prior."""
+        log_prior = self.space.log_softmax(logits * self.inverse_temperature)
+        if not self.unet:
+            return None, log_prior + spoilt(features)
+        normalised = layer_norm(features, features.shape[1:], eps=NORM_EPS)
+        inputs = torch.cat([normalised, log_prior.exp()], dim=1).to(self.projection.dtype)
+        return linear(inputs, self.projection, self.projection_bias), log_prior
+
     def run(self, features: Tensor, logits: Tensor, noise: Tensor) -> Output:
         from fastflow.kernels.head import solve
 
         (images, state), n, device = logits.shape, noise.shape[-2], features.device
         with torch.autocast(device.type, enabled=False):
-            log_prior = self.space.log_softmax(logits * self.inverse_temperature)
-            normalised = layer_norm(features, features.shape[1:], eps=NORM_EPS)
-            inputs = torch.cat([normalised, log_prior.exp()], dim=1)
-            conditioning = linear(
-                inputs.to(self.projection.dtype), self.projection, self.projection_bias
-            )
+            conditioning, log_prior = self.condition(features, logits)
         draws = features.new_empty(images, n, state)
         averaged = torch.empty_like(draws) if self.anchored else draws
 

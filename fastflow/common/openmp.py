@@ -33,8 +33,8 @@ def stop() -> None:
     _team.stopped = True
 
 
-def threads_for(evaluations: int) -> int:
-    """For so many evaluations of the head."""
+def threads_for(evaluations: float) -> int:
+    """For so many evaluations of the UNet, or work that takes as long."""
     if _team.stopped:
         _team.stopped = False
         if evaluations <= LONE_EVALUATIONS:

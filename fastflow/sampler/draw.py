@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastflow.backends.base import Output
+from fastflow.backends.cpu import cost
 from fastflow.common.checks import MAX_KEPT_VALUES
 from fastflow.common.tensors import slices
 from fastflow.head.network import Head
@@ -20,7 +21,7 @@ from fastflow.sampler.scores import count_votes, per_draw, score, shares, summar
 CALL_IMAGES = 4096
 CALL_VALUES = 2**21  # of draws: 8 MB, of which a call makes a few copies
 HELD_VALUES = 2**23  # of one image's draws, for its score: 32 MB
-CPU_CALL_EVALUATIONS = 2**16  # a fraction of a second, so that Ctrl-C is heard
+CPU_CALL_EVALUATIONS = 2**16  # of the UNet: a fraction of a second, so that Ctrl-C is heard
 LEAST_DRAWS = 256  # at once, however long the solver, or threads would stand idle
 
 
@@ -41,7 +42,8 @@ def call_size(planned: Plan, width: int, n: int) -> tuple[int, int]:
     """The most images, and the most draws of each, in one call of the backend."""
     draws = max(1, CALL_VALUES // width)
     if planned.on_cpu:
-        draws = min(draws, max(LEAST_DRAWS, CPU_CALL_EVALUATIONS // planned.provenance.nfe))
+        each = cost(planned.provenance.unet, width, planned.provenance.nfe)
+        draws = min(draws, max(LEAST_DRAWS, int(CPU_CALL_EVALUATIONS / each)))
     return min(CALL_IMAGES, max(1, draws // n)), draws
 
 
@@ -57,6 +59,8 @@ def draw(
 ) -> Drawn:
     """The probs, with the draws or else with their votes and the `wanted` "interval" or "ttest"."""
     space = head.space
+    if not (keep_draws or planned.provenance.spread or planned.mean_needs_draws):
+        n = 1  # nothing that is kept depends on the draws
     limit, at_once = call_size(planned, space.width, n)
     if keep_draws and isinstance(batches, Batch) and 0 < count <= limit and n <= at_once:
         # One call needs no joining, and a server's request is short enough for that to show.
@@ -80,8 +84,11 @@ def draw(
             found[name] = part
             return
         if name not in found:
-            shape = (n, space.width) if name == "draws" else part.shape[1:]
-            found[name] = part.new_zeros(count, *shape)
+            found[name] = (
+                part.new_empty(count, n, space.width)
+                if name == "draws"
+                else part.new_zeros(count, *part.shape[1:])
+            )
         if name == "draws":
             found[name][rows, span] = part
         else:

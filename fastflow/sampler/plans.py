@@ -14,7 +14,7 @@ from fastflow.backends.cpu import Cpu
 from fastflow.backends.reference import Reference
 from fastflow.common.weight_cache import WeightCache
 from fastflow.head.network import Head
-from fastflow.head.program import fold
+from fastflow.head.program import Program, fold
 from fastflow.head.solvers import schedule
 from fastflow.sampler.result import Provenance
 
@@ -27,6 +27,7 @@ class Plan:
     provenance: Provenance
     device: torch.device
     dtype: torch.dtype
+    mean_needs_draws: bool  # or else it is the prior, whatever the noise
 
     @cached_property
     def on_cpu(self) -> bool:
@@ -54,20 +55,23 @@ def plan(
     asked = "torch" if adaptive else backend
     chosen, precision = backends.choose(asked, precision, device, head.space.width, wait=wait)
 
-    def around(packed: Backend, nfe: int) -> Plan:
+    def around(packed: Backend, program: Program, nfe: int) -> Plan:
         spread = nfe > 1 or not head.method.anchored
         dtype = torch.float64 if precision == "float64" else torch.float32
-        return Plan(packed, Provenance(chosen.name, precision, solver, nfe, spread), device, dtype)
+        provenance = Provenance(chosen.name, precision, solver, nfe, spread, unet=program.unet)
+        evidence = program.table[0, 1].item()
+        return Plan(packed, provenance, device, dtype, program.unet or evidence != 0)
 
     def pack() -> Plan:
         if (asked, chosen, precision, device.type) == ("auto", Reference, "float32", "cpu"):
             why = f"the cpu backend cannot run: {Cpu.missing(device)}"
             warnings.warn(f"the head runs in plain torch, as {why}", stacklevel=1)
         weights.seal()
-        evaluations = schedule(head.method, solver, steps, max(head.space.sizes))
-        return around(chosen(fold(head, evaluations), device, precision), len(evaluations.level))
+        program = fold(head, schedule(head.method, solver, steps, max(head.space.sizes)))
+        return around(chosen(program, device, precision), program, len(program.table))
 
     if adaptive:
-        return around(Adaptive(head, device, precision), ADAPTIVE_NFE)
+        dopri5 = Adaptive(head, device, precision)
+        return around(dopri5, dopri5.program, ADAPTIVE_NFE)
     # On a GPU, the choice changes when a kernel passes its check.
     return weights.get(key if device.type == "cpu" else (key, chosen), pack)

@@ -25,10 +25,11 @@ class Provenance:
     backend: str
     head_precision: str
     solver: str
-    nfe: int  # evaluations of the head for each draw
+    nfe: int  # the solver's evaluations for each draw
     spread: bool  # whether the draws are samples of the label, and not its mean
     engine: str | None = None  # what ran the classifier, if it ran
     classifier_precision: str | None = None
+    unet: bool = True  # whether the UNet ran: it is skipped when it has nothing to add
 
     @property
     def precision(self) -> str:
@@ -91,6 +92,11 @@ class Result:
     @property
     def nfe(self) -> int:
         return self.provenance.nfe
+
+    @property
+    def unet(self) -> bool:
+        """Whether the UNet ran. An anchored head whose output layer is all zeros skips it."""
+        return self.provenance.unet
 
     @property
     def labels(self) -> Tensor:

@@ -4,6 +4,8 @@ A program takes a tile of draws from noise to label. The state and all sums are 
 activations are rounded to the weights' type where they enter a product. No 512-wide activation
 ever exists whole: blocks 0 and 4 run in chunks, each of which is used at once, and h0's share of
 the output is added early so that h0 need not be kept for the skip connection.
+
+Without `unet` only the anchor runs, and the conditioning, weights, scales and shifts are None.
 """
 
 import triton
@@ -19,7 +21,7 @@ UNITS = tl.constexpr(1664)
 FROM_PRIOR = tl.constexpr(1152)
 CONDITIONING = tl.constexpr(1664)
 # The rows of `columns`, which has a value for each column of the state. UNIFORM is 1/K.
-OUT_SCALE, OUT_BIAS, SPREAD, UNIFORM, ATTRIBUTE = map(tl.constexpr, range(5))
+SPREAD, UNIFORM, ATTRIBUTE, OUT_SCALE, OUT_BIAS = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -161,9 +163,9 @@ def solve(
     w3: tl.tensor,
     w4: tl.tensor,
     w_out: tl.tensor,
-    columns: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
+    columns: tl.tensor,
     table: tl.tensor,
     images: tl.tensor,
     n: tl.tensor,
@@ -176,6 +178,7 @@ def solve(
     attributes: tl.constexpr,
     group: tl.constexpr,
     anchored: tl.constexpr,
+    unet: tl.constexpr,
     rows: tl.constexpr,
     chunk: tl.constexpr,
     one_image: tl.constexpr,
@@ -202,22 +205,26 @@ def solve(
     spread = tl.load(columns + SPREAD * padded + column)
     x += prior_weight * (tl.exp(log_prior) - uniform) * spread
     y = x
-    for e in tl.range(evaluations, disable_licm=True):
+    for e in tl.range(evaluations, disable_licm=unet):
         # The network needs every register, so all but x and y is computed or read again here.
         # The compiler would move that out of the loop, if it could tell that this is 0.
-        zero = e >> 30 << 4
+        zero = e >> 30 << 4 if unet else 0
         own, step = image + zero, table + 6 * e
-        out = _network(
-            y * tl.load(step), conditioning + own.to(tl.int64) * CONDITIONING,
-            scale + e * UNITS, shift + e * UNITS, w0, w1, w2 + zero, w3 + zero, w4, w_out, chunk,
-        )  # fmt: skip
+        if unet:
+            out = _network(
+                y * tl.load(step), conditioning + own.to(tl.int64) * CONDITIONING,
+                scale + e * UNITS, shift + e * UNITS,
+                w0, w1, w2 + zero, w3 + zero, w4, w_out, chunk,
+            )  # fmt: skip
         fields = columns + zero + column
-        out = out * tl.load(fields + OUT_SCALE * padded) + tl.load(fields + OUT_BIAS * padded)
+        if unet:
+            out = out * tl.load(fields + OUT_SCALE * padded) + tl.load(fields + OUT_BIAS * padded)
         if anchored:
             own_spread = tl.load(fields + SPREAD * padded)
             z = _log_prior(log_priors, own, column, state) + tl.load(step + 1) * own_spread * y
-            # out * 0 is NaN where out overflowed, which the softmax would take for certainty.
-            z = z + out + out * 0.0
+            if unet:
+                # out * 0 is NaN where out overflowed, which the softmax would take for certainty.
+                z = z + out + out * 0.0
             posterior = _softmax(z, tl.load(fields + ATTRIBUTE * padded), attributes, group)
             if e == 0:
                 _store(posteriors + zero, posterior, filled + zero, state, True)

@@ -62,6 +62,7 @@ def check(route, model, images, n, **options):
 def compare(route, model, features, logits, n, slack=1, **options):
     result = route.sample(model, features, logits, n=n, **options)
     exact = fastflow.sample_features(model, features, logits, n, precision="float64", **options)
+    assert result.unet and exact.unet
     assert result.draws.shape == (len(logits), n, model.space.width)
     assert result.draws.dtype == torch.float32
     tolerance = slack * TOLERANCE[route.precision]
@@ -188,13 +189,17 @@ def test_every_triton_tile(monkeypatch, tile, one_image):
 
 
 @every_route
-def test_heun_reproduces_the_classifier_when_net_is_zero(route, monkeypatch):
+@pytest.mark.parametrize("unet", [True, False])
+def test_heun_reproduces_the_classifier_when_net_is_zero(route, unet, monkeypatch):
     # One large tile keeps Triton's interpreter quick.
     if not GPU:
         monkeypatch.setattr(triton, "pick_tile", lambda *_: (triton.Tile(1024, 256, 8, 1), True))
     prior = torch.tensor([[0.1, 0.25, 0.65]])
     model = fastflow.Model.from_features(4, ["a", "b", "c"])
+    # The same bias for every class changes no softmax, but it makes the UNet run.
+    torch.nn.init.constant_(model.head.out.bias, 0.5 * unet)
     result = route.sample(model, torch.randn(1, 4), prior.log(), n=1024, solver="heun")
+    assert result.unet == unet
     assert (result.probs.cpu() - prior).abs().max() < 1e-6
     assert (result.votes.cpu() - prior).abs().max() < 0.015
 

@@ -72,6 +72,25 @@ def test_bad_sizes_are_refused(arguments, sizes):
         build(arguments, sizes=sizes)
 
 
+def test_only_an_anchored_program_may_lack_the_unet(arguments):
+    for changes in ({"hidden": arguments["hidden"][:3]}, {"hidden": [], "anchored": False}):
+        with pytest.raises(ValueError, match="four hidden weights, or none and an anchor"):
+            build(arguments, **changes)
+
+
+@every_fault
+def test_a_bad_array_is_refused_without_the_unet(arguments, fault):
+    arrays = {name: arguments["arrays"][name] for name in ("inverse_temperature", "table")}
+    for name, array in arrays.items():
+        with pytest.raises(REFUSED):
+            build(arguments, hidden=[], arrays=arrays | {name: fault(array)})
+    sampler = build(arguments, hidden=[], arrays=arrays)
+    for i, array in enumerate(inputs()):
+        if i or fault not in (FAULTS["short"], FAULTS["long"]):  # features may have any width
+            with pytest.raises(REFUSED):
+                sampler.run(*inputs()[:i], fault(array), *inputs()[i + 1 :], 1)
+
+
 def test_an_unknown_instruction_set_is_refused(arguments):
     with pytest.raises(ValueError, match="cannot run that instruction set"):
         build(arguments, isa="mmx")

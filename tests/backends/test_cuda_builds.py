@@ -9,16 +9,17 @@ import pytest
 import torch
 
 from fastflow.backends.cuda import Cuda, compiler
-from fastflow.backends.cuda.job import Variant, pad_state, pick_variant
+from fastflow.backends.cuda.job import Variant, pad_state, pick_variant, plan
 from fastflow.common.files import cache_folder
 
 pytest.importorskip("cuda.bindings")
 
 VARIANTS = sorted(
     {
-        pick_variant(pad_state(state), rows, 132)
+        pick_variant(pad_state(state), rows, 132, unet)
         for state in range(2, Cuda.max_state + 1)
         for rows in (1, 10**6)
+        for unet in (True, False)
     }
 )
 NARROW = Variant(8, 1)
@@ -30,9 +31,8 @@ def test_every_variant_compiles_without_spills_or_serialised_products(variant):
     fresh = ["--no-cache"] if compiler.nvrtc_version() >= (13, 0) else []
     cubin, log = compiler.compile_cubin(compiler.sources(), compiler.options(variant) + fresh)
     assert cubin.startswith(b"\x7fELF")
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0"] * 6, (
-        log
-    )
+    sizes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
+    assert sizes == ["0"] * 3 * len(plan(variant, 1, 1, 1, 1)), log
     # ptxas numbers its remarks on wgmma and setmaxnreg from C7500.
     assert not re.search(r"warning|serialized|\(C75\d\d\)", log), log
     if variant.consumers == 2:

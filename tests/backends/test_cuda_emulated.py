@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fastflow.backends.cuda.job import Variant, plan, share_out
 from tests.cuda_emulator import Emulator, KernelFault
-from tests.cuda_emulator.cases import assert_right, make_job
+from tests.cuda_emulator.cases import SKIPPING_TOLERANCE, assert_right, make_job, make_skipping_job
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 # One multiprocessor is crowded by any job of two tiles.
@@ -158,6 +158,47 @@ def test_one_unit_that_overflows_at_the_last_evaluation_makes_the_mean_nan(
     assert emulator.run(replace(program, shift=shift), *inputs)[1].isnan().all()
 
 
+def check_skip(emulator, *arguments, **options):
+    job, whole = make_skipping_job(*arguments, **options)
+    assert_right(whole, *emulator.run(*job), SKIPPING_TOLERANCE)
+    assert emulator.launched == ["anchor"]
+
+
+@pytest.mark.parametrize(
+    "method, solver, steps",
+    [
+        ("ccfm", "single", None),
+        ("ccfm", "heun", 18),
+        *((m, "euler", 6) for m in ("vp", "ve", "edm")),
+    ],
+)
+@pytest.mark.parametrize("own_noise", [False, True])
+def test_the_anchor_alone(emulator, method, solver, steps, own_noise):
+    check_skip(emulator, (2, 3), 3, 23, solver, steps, method=method, own_noise=own_noise)
+
+
+@pytest.mark.parametrize(
+    "sizes, images, n",
+    [((2,), 1, 1), ((3,), 70, 1), ((2, 9), 2, 64), ((2,) * 13, 1, 101), ((33, 2, 7), 9, 5),
+     ((128,), 2, 35)],
+    ids=str,
+)  # fmt: skip
+def test_the_anchor_alone_in_any_shape(emulator, sizes, images, n):
+    check_skip(emulator, sizes, images, n)
+
+
+def test_the_anchor_alone_spoils_a_bad_image_and_no_other(emulator):
+    (program, *inputs), (whole, *_) = make_skipping_job((2, 3), 9, 3, method="edm", own_noise=True)
+    features, logits, noise = inputs
+    features[1, 36], features[2, 0], features[3, 7] = torch.nan, torch.inf, -torch.inf
+    logits[4, 1], logits[5, 4], noise[6, 2, 0] = torch.nan, torch.inf, 3e38
+    logits[7, 2] = -torch.inf
+    draws, mean = emulator.run(program, *inputs)
+    assert mean[1:7].isnan().any(dim=1).all() and mean[7, 2] == 0
+    good = [0, 7, 8]
+    assert_right((whole, *(tensor[good] for tensor in inputs)), draws[good], mean[good])
+
+
 @pytest.mark.parametrize(
     "edit, fault",
     [
@@ -165,7 +206,7 @@ def test_one_unit_that_overflows_at_the_last_evaluation_makes_the_mean_nan(
         (("ring.cuh", "piece / STAGES % 2);", "1);"), "is read (while|before)"),
         (("network.cuh", "if (c > 1) release_trunk(TRUNK_1 + c - 2);",
           "if (c > 0) release_trunk(TRUNK_1 + c - 1);"), "while a product reads"),
-        (("head.cu", "ptx::fence_async_proxy();", ""), "not fenced"),
+        (("solve.cuh", "ptx::fence_async_proxy();", ""), "not fenced"),
         (("draw.cuh", "if (real) array", "array"), "out of bounds"),
         (("shared.cuh", "= 227 * 1024", "= 300 * 1024"), "out of bounds of shared"),
     ],

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastflow.backends.cuda import Cuda
-from tests.cuda_emulator.cases import assert_right, make_job
+from tests.cuda_emulator.cases import SKIPPING_TOLERANCE, assert_right, make_job, make_skipping_job
 
 GPU = torch.device("cuda")
 pytestmark = [
@@ -45,6 +45,13 @@ def test_state_widths(schedule, sizes):
 @pytest.mark.parametrize("images, n", [(1, 1), (1000, 1), (400, 100)])
 def test_batch_shapes(schedule, images, n):
     check(make_job((2,), images, n, "single", width=512), schedule)
+
+
+@pytest.mark.parametrize("sizes", [(2,), (3, 11), (2,) * 13, (33, 2, 7), (128,)], ids=str)
+def test_the_anchor_alone(sizes):
+    job, whole = make_skipping_job(sizes, 2, 35)
+    backend, inputs = prepare(job)
+    assert_right(whole, *backend.run(*inputs)[:2], SKIPPING_TOLERANCE)
 
 
 def test_a_full_card_gives_the_same_bits_every_time_and_in_every_schedule():
@@ -104,6 +111,7 @@ def run_every_schedule():
     for schedule in ("latency", "throughput"):
         for sizes in ((2,), (17,), (100,)):
             check(make_job(sizes, 2, 35, "euler", 2), schedule)
+    test_the_anchor_alone((33, 2, 7))
     backend, inputs = prepare(make_job((2,), 3, 260, "euler", 5))
     backend.processors = 6  # four batches take turns on three clusters
     assert backend.run(*inputs)[0].isfinite().all()

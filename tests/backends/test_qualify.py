@@ -80,12 +80,14 @@ def test_the_interpreter_is_right_and_too_slow(quick, precision):
     assert all(0 < row.error < row.tolerance / 3 for row in found.measurements)
 
 
-@pytest.mark.parametrize("fault", ["a dead unit", "one image's noise"])
+@pytest.mark.parametrize("fault", ["a dead unit", "one image's noise", "the anchor alone"])
 def test_a_subtle_fault_is_found(quick, monkeypatch, fault):
     def init(self, program, device, precision):
         self.reference = Reference(program, device, "float32")
-        if fault == "a dead unit":
+        if fault == "a dead unit" and program.unet:
             self.reference.program.hidden_weights[2][-1] = 0
+        if fault == "the anchor alone" and not program.unet:
+            self.reference.program.inverse_temperature.mul_(1.005)
 
     def run(self, features, logits, noise):
         shared = noise[0] if fault == "one image's noise" and noise.ndim == 3 else noise

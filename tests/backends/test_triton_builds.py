@@ -8,7 +8,7 @@ import torch
 
 from fastflow.backends import triton as backend
 from fastflow.backends.triton import Triton
-from tests.cuda_emulator.cases import assert_right, make_job
+from tests.cuda_emulator.cases import assert_right, make_job, make_skipping_job
 from tests.triton_builds import SHARED_BYTES, Cramped, Loader, without_the_interpreter
 
 triton = pytest.importorskip("triton")
@@ -27,13 +27,18 @@ SPILLS = {
     (86, 128, "float32", 1, 1): 1200,
     (100, 2, "half", 1024, 100): 600,
     (120, 2, "half", 1024, 100): 320,
+    # Without the UNet.
+    (80, 2, "half", 1024, 100, False): 0,
+    (90, 26, "float32", 1, 1, False): 0,
+    (120, 128, "half", 1, 100, False): 0,
 }
 
 
-def spilled(architecture, classes, precision, images, n):
+def spilled(architecture, classes, precision, images, n, unet=True):
     from fastflow.kernels import head
 
-    program, *inputs = make_job((classes,), images, n, "single")
+    shape = (classes,), images, n
+    program, *inputs = make_job(*shape, "single") if unet else make_skipping_job(*shape)[0]
     launcher = Triton(program, torch.device("cpu"), precision)
     launcher.hardware = (132, SHARED_BYTES[architecture])
     with mock.patch.object(head, "solve", Loader(head.solve, architecture)) as loader:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-ARRAYS = "inverse_temperature gate_weight gate_bias state_weight prior_weight out_weight out_bias"
+UNET = "gate_weight gate_bias state_weight prior_weight out_weight out_bias scale shift"
 
 
 class Emulated:
@@ -36,10 +36,11 @@ class Emulated:
     def Sampler(self, isa, half, anchored, sizes, start, arrays, hidden):
         def run(features, logits, noise, threads):
             (images, state), n = logits.shape, noise.shape[-2]
-            numbers = [half, anchored, features.shape[1], state, len(sizes), len(arrays["table"])]
-            numbers += [images, n, noise.ndim == 2, threads]
-            parts = [np.int32(numbers), np.int32(sizes), np.float32(start), *hidden]
-            parts += [arrays[name] for name in (*ARRAYS.split(), "table", "scale", "shift")]
+            numbers = [half, anchored, bool(hidden), features.shape[1], state, len(sizes)]
+            numbers += [len(arrays["table"]), images, n, noise.ndim == 2, threads]
+            parts = [np.int32(numbers), np.int32(sizes), np.float32(start)]
+            parts += [arrays["inverse_temperature"], arrays["table"], *hidden]
+            parts += [arrays[name] for name in UNET.split() if hidden]
             parts += [features, logits, noise]
             found = self.call(parts, isa)
             mean, draws = np.split(np.frombuffer(found, np.float32).copy(), [images * state])

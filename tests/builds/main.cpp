@@ -25,6 +25,7 @@ void run(const Kernels& kernels) {
   Program p = {};
   p.half = *number++;
   p.anchored = *number++;
+  p.unet = *number++;
   for (int* field : {&p.features, &p.state, &p.attributes, &p.evaluations}) *field = *number++;
   p.sizes = next<int>();
   const float* start = next();
@@ -32,17 +33,22 @@ void run(const Kernels& kernels) {
   p.prior_weight = start[1];
 
   Arrays a = {};
-  for (const float*& weight : a.hidden_weights) weight = next();
-  for (const float** array : {&a.inverse_temperature, &a.gate_weight, &a.gate_bias, &a.state_weight,
-                              &a.prior_weight, &a.out_weight, &a.out_bias, &a.table}) {
-    *array = next();
+  a.inverse_temperature = next();
+  a.table = next();
+  if (p.unet) {
+    for (const float*& weight : a.hidden_weights) weight = next();
+    for (const float** array : {&a.gate_weight, &a.gate_bias, &a.state_weight, &a.prior_weight,
+                                &a.out_weight, &a.out_bias}) {
+      *array = next();
+    }
+    a.scale = next<double>();
+    a.shift = next<double>();
   }
-  a.scale = next<double>();
-  a.shift = next<double>();
 
   Call call = {};
   call.images = *number++;
   call.n = *number++;
+  call.width = p.features;
   call.shared_noise = *number++;
   call.threads = *number++;
   for (const float** array : {&call.features, &call.logits, &call.noise}) *array = next();

@@ -10,6 +10,15 @@ UNCHECKED Job argument() { return *current; }
 
 }  // namespace
 
+#if CONSUMERS == 0
+
+extern "C" UNCHECKED const char* launch_anchor(const machine::Launch& launch, const Job& job) {
+  current = &job;
+  return machine::run(launch, 1, [] { anchor(argument()); });
+}
+
+#else
+
 extern "C" UNCHECKED const char* launch_condition(const machine::Launch& launch, const Job& job) {
   current = &job;
   return machine::run(launch, 1, [] { condition(argument()); });
@@ -19,3 +28,5 @@ extern "C" UNCHECKED const char* launch_solve(const machine::Launch& launch, con
   current = &job;
   return machine::run(launch, CLUSTER, [] { solve(argument()); });
 }
+
+#endif

@@ -37,13 +37,12 @@ class Cuda(Backend):
         return f"NVRTC {version} on {torch.cuda.get_device_name(device)}"
 
     def __init__(self, program: Program, device: torch.device, precision: str) -> None:
-        self.anchored = program.anchored
+        self.anchored, self.unet = program.anchored, program.unet
         self.padded = pad_state(program.space.width)
         self.processors = driver.processors(device)
         self.arrays = {name: t.to(device) for name, t in pack(program, self.padded).items()}
         # What every call's job starts from.
         self.template = Job(
-            width=program.gate_weight.shape[1],
             state=program.space.width,
             evaluations=len(program.table),
             noise_weight=program.start[0],
@@ -55,21 +54,22 @@ class Cuda(Backend):
         (images, state), n = logits.shape, noise.shape[-2]
         if images * n > MAX_ROWS:
             raise ValueError(f"backend 'cuda' takes up to {MAX_ROWS} draws of an image, not {n}")
-        variant = pick_variant(self.padded, images * n, self.processors)
+        variant = pick_variant(self.padded, images * n, self.processors, self.unet)
         kernels = driver.load(variant, features.get_device())
-        conditioning = features.new_empty((images, GATES // 2 + self.padded))
         averaged = draws = features.new_empty((images, n, state))
 
         job = Job.from_buffer_copy(self.template)
         job.images, job.n, job.noise_rows = images, n, noise.numel() // state
         job.features, job.logits = features.data_ptr(), logits.data_ptr()
-        job.noise, job.conditioning = noise.data_ptr(), conditioning.data_ptr()
-        job.draws = draws.data_ptr()
+        job.width, job.noise, job.draws = features.shape[1], noise.data_ptr(), draws.data_ptr()
+        if self.unet:
+            conditioning = features.new_empty((images, GATES // 2 + self.padded))
+            job.conditioning = conditioning.data_ptr()
         if self.anchored:
             averaged = torch.empty_like(draws)
             job.posteriors = averaged.data_ptr()
         launches = plan(variant, images, n, job.evaluations, self.processors)
-        if launches[-1].turns.length < job.evaluations:
+        if self.unet and launches[-1].turns.length < job.evaluations:
             paused = torch.empty_like(draws)
             job.paused = paused.data_ptr()
         kernels.launch(job, launches)

@@ -44,7 +44,7 @@ class Job(Structure):
         *((name, c_uint32) for name in ("width", "state", "evaluations")),
         *((name, c_float) for name in ("noise_weight", "prior_weight")),
         *((name, c_void_p) for name in ("gate_weight", "gate_bias", "columns")),
-        *((name, c_void_p) for name in ("first", "trunk", "last", "table")),
+        *((name, c_void_p) for name in ("first", "trunk", "last", "table", "steps")),
     )
 
 
@@ -60,7 +60,8 @@ class Variant(NamedTuple):
     """All that a compiled kernel depends on."""
 
     padded: int  # the state's width
-    consumers: int  # tiles in a block: 1 is the low-latency schedule, and 2 the throughput one
+    # A block's tiles in the UNet: 1 for low latency, 2 for throughput, and 0 if there is no UNet.
+    consumers: int
 
     def defines(self) -> list[str]:
         return [f"-DPADDED={self.padded}", f"-DCONSUMERS={self.consumers}"]
@@ -71,6 +72,9 @@ def plan(
     variant: Variant, images: int, n: int, evaluations: int, processors: int
 ) -> tuple[Launch, ...]:
     """A job's launches, in order."""
+    if not variant.consumers:
+        states = 3 * 4 * TILE_ROWS * variant.padded  # x, y and the log prior, in float32
+        return (Launch("anchor", (-(-images * n // TILE_ROWS), 1), WARPGROUP, states),)
     conditioning = -(-images // BLOCK_IMAGES), GATES // BLOCK_GATES + 1
     batches = -(-images * n // (CLUSTER * variant.consumers * TILE_ROWS))
     threads = (variant.consumers + 1) * WARPGROUP
@@ -110,7 +114,9 @@ def pad_state(width: int) -> int:
     return max(8, 1 << (width - 1).bit_length())
 
 
-def pick_variant(padded: int, rows: int, processors: int) -> Variant:
+def pick_variant(padded: int, rows: int, processors: int, unet: bool = True) -> Variant:
     """A tile has a multiprocessor's tensor cores to itself for as long as there are enough."""
+    if not unet:
+        return Variant(padded, 0)
     crowded = rows > TILE_ROWS * processors
     return Variant(padded, 2 if crowded and padded <= MAX_PAIRED_STATE else 1)

@@ -8,13 +8,16 @@ from torch.nn.functional import pad
 
 from fastflow.backends.cuda.job import GATES, SLAB, TILE_ROWS
 from fastflow.backends.scaling import rescale
-from fastflow.head.program import Program
+from fastflow.head.program import Program, UnetProgram
 
 CHUNK = 64
 
 
 def pack(program: Program, padded: int) -> dict[str, Tensor]:
     """The arrays that `Job` points to, by the names of its fields."""
+    if not isinstance(program, UnetProgram):
+        unused = torch.zeros_like(program.inverse_temperature)
+        return {"columns": _columns(program, unused, unused), "steps": program.table.float()}
     p, out_scale = rescale(program)
     spare = padded - p.space.width
     w1, w2, w3, w4 = p.hidden_weights
@@ -28,7 +31,7 @@ def pack(program: Program, padded: int) -> dict[str, Tensor]:
     return {
         "gate_weight": _fragments(_by_thread(p.gate_weight)),
         "gate_bias": _by_thread(p.gate_bias).flatten().float(),
-        "columns": _columns(p, out_scale),
+        "columns": _columns(p, out_scale, p.out_bias),
         "first": _tiles(pad(first, (0, 2 * spare)), CHUNK, 2 * padded),
         "trunk": torch.cat(trunk),
         "last": _tiles(pad(p.out_weight, (0, 0, 0, spare)), padded, CHUNK),
@@ -55,15 +58,15 @@ def _fragments(matrix: Tensor) -> Tensor:
     return split.permute(0, 4, 1, 3, 6, 5, 2, 7).flatten()
 
 
-def _columns(p: Program, out_scale: Tensor) -> Tensor:
+def _columns(p: Program, out_scale: Tensor, out_bias: Tensor) -> Tensor:
     space = p.space
     sizes = out_scale.new_tensor(space.sizes)
     ends = out_scale.new_tensor(list(accumulate(space.sizes)))
     spread, uniform = space.spread(torch.ones_like(out_scale)), space.per_column(1 / sizes)
-    fields = [out_scale, p.out_bias, spread, uniform, p.inverse_temperature, space.per_column(ends)]
+    fields = [out_scale, out_bias, spread, uniform, p.inverse_temperature, space.per_column(ends)]
     return torch.stack(fields, dim=1).float()
 
 
-def _evaluations(p: Program) -> Tensor:
+def _evaluations(p: UnetProgram) -> Tensor:
     affine = torch.cat([t.unflatten(1, (-1, 2)) for t in (p.scale, p.shift)], dim=2)
     return torch.cat([affine.flatten(1), pad(p.table, (0, 2))], dim=1).float()
