@@ -29,7 +29,7 @@ def column_types(job: Job) -> dict[str, type]:
     model = job.model
     if model.classifier is None or model.preprocess is None:
         raise ValueError("the model has no classifier or no preprocessing, so it takes no files")
-    result = job(torch.zeros(1, model.head.feature_width), torch.zeros(1, model.space.width))
+    result = job(torch.zeros(1, model.head.input_width), torch.zeros(1, model.space.width))
     if model.calibration and not result.calibration:
         warnings.warn(f"there is no accepted column, as {result.decision}", stacklevel=1)
     return {name: type(cells[0]) for name, cells in result.columns().items()}
@@ -42,7 +42,7 @@ def answers(
     assert model.preprocess is not None
     job, done = Job(model, **options), 0
     runner = job.runner(len(paths))
-    none = [torch.empty(0, width) for width in (model.head.feature_width, model.space.width)]
+    none = [torch.empty(0, width) for width in (model.head.input_width, model.space.width)]
     read = partial(decode_files, preprocess=model.preprocess, pinned=runner.on_gpu and not workers)
     for pixels, errors in read_ahead(read, paths, runner.size, workers):
         features, logits = runner(pixels) if len(pixels) else none

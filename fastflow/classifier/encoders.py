@@ -1,12 +1,11 @@
 """Networks that give features and no logits, and the linear probe that supplies those."""
 
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastflow.classifier.features import pool, stand_in
+from fastflow.classifier.features import first_tensor, pool, stand_in
 from fastflow.classifier.probing import Follower
 from fastflow.classifier.readout import as_matrix
 from fastflow.common.checks import MAX_FEATURE_WIDTH, check_limit
@@ -62,18 +61,12 @@ def without_probe(classifier: nn.Module) -> nn.Module:
     return classifier.encoder if isinstance(classifier, Probed) else classifier
 
 
-def first_tensor(output: Any) -> Tensor:
-    """The logits or features in what a module returns."""
-    found = output if isinstance(output, Tensor) else output[0]
-    if not isinstance(found, Tensor):
-        raise TypeError(f"the model must return a tensor, not a {type(output).__name__}")
-    return found
-
-
 def _unpooled(encoder: nn.Module, images: Tensor) -> Tensor:
     output = encoder(images)
+    if (first := first_tensor(output)) is None:
+        raise TypeError(f"the model must return a tensor, not a {type(output).__name__}")
     if hasattr(getattr(encoder, "pooler", None), "dense"):
         # Most ViT checkpoints lack this layer, so it is random. The class token is what it reads.
-        return first_tensor(output)[:, 0]
+        return first[:, 0]
     pooled = getattr(output, "pooler_output", None)
-    return first_tensor(output) if pooled is None else pooled
+    return first if pooled is None else pooled

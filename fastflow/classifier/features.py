@@ -1,12 +1,17 @@
 """Works on the user's classifier without changing it, and pools its features."""
 
+import math
+from collections.abc import Mapping, Sequence
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastflow.common.weights import OWN_FIELDS
+from fastflow.head.reader import Tap
 from fastflow.head.space import Space
 
 # One batch for the classifier holds about this many input values: 32 RGB images of 112 px on a CPU,
@@ -83,6 +88,58 @@ def pool(features: Tensor, channels_last: bool | None) -> Tensor:
         _, first, second, *rest = features.shape
         channels_last = not rest or first == second != rest[-1]
     return features.flatten(1, -2).mean(dim=1) if channels_last else features.flatten(2).mean(dim=2)
+
+
+def first_tensor(output: Any) -> Tensor | None:
+    """What a layer returns, or the first of several things, if that is a tensor."""
+    parts = list(output.values()) if isinstance(output, Mapping) else output
+    found = parts[0] if isinstance(parts, tuple | list) and parts else parts
+    return found if isinstance(found, Tensor) else None
+
+
+def as_map(output: Tensor, axes: str, images: Sequence[int]) -> Tensor:
+    """[images, channels, height, width], for a batch of that shape.
+
+    Tokens are laid out in the image's proportions. Those left over, such as a class token, are
+    taken to come first.
+    """
+    if axes == "NC":
+        return output[:, :, None, None]
+    if "T" not in axes:
+        return output if axes == "NCHW" else output.permute(0, 3, 1, 2)
+    tokens = output if axes == "NTC" else output.permute(*(axes.index(axis) for axis in "NTC"))
+    count, (height, width) = int(tokens.shape[1]), images[-2:] if len(images) == 4 else (1, 1)
+    rows = min(count, max(1, int(math.sqrt(count * height / width))))
+    return tokens[:, count % rows :].unflatten(1, (rows, count // rows)).permute(0, 3, 1, 2)
+
+
+def pool_tap(output: Any, tap: Tap, images: Sequence[int]) -> Tensor:
+    """[images, tap.width], with the channels outermost."""
+    tensor = first_tensor(output)
+    if tensor is None or tensor.ndim != len(tap.axes):
+        raise ValueError(f"the layer {tap.layer!r} no longer gives what the reader was fitted on")
+    # A ReLU may follow in place, and the backward pass needs what was pooled.
+    tensor = tensor.clone() if tensor.requires_grad or tap.axes == "NC" else tensor
+    return coarsen(_to_grid(as_map(tensor, tap.axes, images), tap.fine), tap)
+
+
+def _to_grid(maps: Tensor, grid: int) -> Tensor:
+    """In equal windows that may hang over the edge, as an engine pools those many times faster.
+
+    A few small sides, such as 5 and 9, have none.
+    """
+    sides = [int(side) for side in maps.shape[2:]]
+    windows = [-(-side // grid) for side in sides]
+    margins = [(window * grid - side + 1) // 2 for window, side in zip(windows, sides, strict=True)]
+    if any(2 * margin > window for margin, window in zip(margins, windows, strict=True)):
+        return adaptive_avg_pool2d(maps, grid)
+    return avg_pool2d(maps, windows, windows, margins, False, False)
+
+
+def coarsen(cells: Tensor, tap: Tap) -> Tensor:
+    """From [images, channels, side, side], on the tap's fine grid or on one between."""
+    same = cells.shape[-1] == tap.grid
+    return (cells if same else adaptive_avg_pool2d(cells, tap.grid)).flatten(1)
 
 
 def batch_size_for(values_per_image: int, device: torch.device) -> int:

@@ -1,14 +1,15 @@
 """Where a classifier's features and logits are, and a pass that reads them there."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastflow.classifier.features import pool, stand_in
+from fastflow.classifier.features import pool, pool_tap, stand_in
 from fastflow.common.weights import OWN_FIELDS
+from fastflow.head.reader import Tap
 from fastflow.head.rows import Encoded
 
 Key = int | str
@@ -45,36 +46,46 @@ class Readout(NamedTuple):
         paths = tuple(Logits(tuple(path), *rest) for path, *rest in logits)
         return cls(width, tuple(Features(*one) for one in features), paths, **others)
 
-    def read(self, classifier: nn.Module, batch: Tensor, training: bool | None = False) -> Encoded:
-        """With `training=None`, each of the classifier's modules stays in its own mode."""
-        # What each call of a layer gave, for each of the features and then each of the logits.
-        found: list[list[Tensor]] = [[] for _ in (*self.features, *self.logits)]
-        first = len(self.features)
+    def read(
+        self,
+        classifier: nn.Module,
+        batch: Tensor,
+        training: bool | None = False,
+        taps: Sequence[Tap] = (),
+    ) -> Encoded:
+        """The taps follow the features. With `training=None`, each module stays in its own mode."""
+        # What each call of a layer gave: for each of the features, the taps and the logits.
+        places: list[Features | Tap | Logits] = [*self.features, *taps, *self.logits]
+        found: list[list[Any]] = [[] for _ in places]
 
         def hook_for(layer: str) -> Hook:
             def hook(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-                for i, one in enumerate(self.features):
-                    if one.layer == layer:
-                        tapped = inputs[0] if one.at_input else output
-                        found[i].append(pool(tapped, one.channels_last))
-                for i, own in enumerate(self.logits, first):
-                    if own.layer == layer:
-                        found[i].append(output.clone())  # a sigmoid may follow in place
+                for one, calls in zip(places, found, strict=True):
+                    if one.layer != layer:
+                        continue
+                    if isinstance(one, Features):
+                        calls.append(pool(inputs[0] if one.at_input else output, one.channels_last))
+                    elif isinstance(one, Tap):
+                        wanted = len(calls) == one.call
+                        calls.append(pool_tap(output, one, batch.shape) if wanted else None)
+                    else:
+                        calls.append(output.clone())  # a sigmoid may follow in place
 
             return hook
 
-        layers = [one.layer for one in self.features] + [one.layer for one in self.logits]
-        hooks = {layer: hook_for(layer) for layer in layers if layer is not None}
+        hooks = {one.layer: hook_for(one.layer) for one in places if one.layer is not None}
         returned = run_hooked(classifier, batch, hooks, training)
-        for layer, calls in zip(layers, found, strict=True):
-            if layer is not None and not calls:
-                raise ValueError(f"the layer {layer!r} did not run: name another as feature_layer=")
-        features = [found[i][one.call] for i, one in enumerate(self.features)]
-        logits = [
-            _follow(returned, one.path) if one.layer is None else found[i][one.call]
-            for i, one in enumerate(self.logits, first)
-        ]
-        return Encoded(_side_by_side(features, batch), _side_by_side(logits, batch))
+        parts = []
+        for one, calls in zip(places, found, strict=True):
+            if isinstance(one, Logits) and one.layer is None:
+                parts.append(_follow(returned, one.path))
+            elif len(calls) > max(one.call, 0):
+                parts.append(calls[one.call])
+            else:
+                option = "taps" if isinstance(one, Tap) else "feature_layer"
+                raise ValueError(f"the layer {one.layer!r} did not run: name another as {option}=")
+        first = len(places) - len(self.logits)
+        return Encoded(_side_by_side(parts[:first], batch), _side_by_side(parts[first:], batch))
 
 
 def _side_by_side(parts: list[Tensor], batch: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastflow.classifier.encoders import first_tensor, is_encoder
-from fastflow.classifier.features import stand_in
+from fastflow.classifier.encoders import is_encoder
+from fastflow.classifier.features import first_tensor, stand_in
 from fastflow.common.checks import (
     MAX_RECIPE_BYTES,
     MAX_RECIPE_NUMBER,
@@ -159,6 +159,8 @@ def find_recipe(classifier: nn.Module, input_shape: tuple[int, ...]) -> Recipe |
                 ours, theirs = (
                     first_tensor(stand_in(m, False)(probe.to(like))) for m in (rebuilt, classifier)
                 )
+            if ours is None or theirs is None:
+                continue
             tolerance = 1e-4 * theirs.abs().max().item()
             if type(rebuilt) is type(classifier) and torch.allclose(ours, theirs, 1e-3, tolerance):
                 return recipe

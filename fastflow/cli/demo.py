@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 SUMMARY = "train on handwritten digits, sample, and write a report"
 SHADES = " .:-=+*#@"
 SHOWN = 3
+EPOCHS = 60  # by which the CNN has levelled off, so that any gain is the head's
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,7 +52,7 @@ def run(args: Namespace) -> None:
         train,
         val,
         train_classifier=True,
-        classifier_epochs=6,
+        classifier_epochs=EPOCHS,
         classifier_lr=1e-2,
         flip=False,
     )
@@ -74,7 +75,8 @@ def run(args: Namespace) -> None:
     print("".join(f"  {f'written as {truth[i]}':<24}" for i in doubtful).rstrip())
     print("".join(f"  {_top_votes(result.votes[i]):<24}" for i in doubtful).rstrip())
 
-    print(f"\nThe head alone, {len(test)} digits with 100 draws each in a single step:")
+    unet = "with its UNet" if result.unet else "whose UNet has nothing to add and is skipped"
+    print(f"\nThe head alone, {unet}.\n{len(test)} digits with 100 draws each, in a single step:")
     features, logits = map(torch.cat, zip(*encode_images(model, test), strict=True))
     for backend in dict.fromkeys([result.backend, "torch"]):
         call = partial(

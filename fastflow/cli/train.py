@@ -56,11 +56,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--epochs", type=count, help="default: 20")
     add("--lr", type=float, help="default: in proportion to its weights")
 
-    add = parser.add_argument_group("the head").add_argument
+    group = parser.add_argument_group("the head")
+    add = group.add_argument
     add("--method", default="ccfm", choices=["ccfm", "vp", "ve", "edm"], help="default: ccfm")
     add("--no-anchor", action="store_true", help="use the head as published, without the anchor")
     add("--conditioning", default="both", choices=["both", "prediction", "features"])
-    add("--head-steps", type=count, help="default: until val stops improving")
+    reading = group.add_mutually_exclusive_group().add_argument
+    reading("--taps", nargs="*", metavar="LAYER", help="for the reader (default: stages or blocks)")
+    reading("--no-reader", action="store_true", help="anchor on the classifier's own logits")
+    add("--head-steps", type=count, help="of the UNet (default: until val stops improving)")
     add("--finetune", choices=["full", "lora"], help="train the classifier further, with the head")
     add("--finetune-epochs", type=count, help="default: 10")
     add(
@@ -118,6 +122,7 @@ def run(args: Namespace) -> None:
         attributes,
         pretrained=not args.from_scratch,
         anchored=not (args.no_anchor or args.preset),
+        taps=None if args.no_reader else "auto" if args.taps is None else args.taps,
         progress=not args.quiet,
         **(common.given(args, probe="linear_probe") if _is_exported(args) else {}),
         **common.given(args, "weights", "size", "resize", "mean", "std"),
@@ -145,6 +150,8 @@ def run(args: Namespace) -> None:
         shutil.rmtree(checkpoints, ignore_errors=True)
         held_out = val or train.select(report.val_rows)
         _print_scores(fastflow.evaluate(model, held_out, resamples=2, progress=False))
+        print(f"reader: {report.reader or 'none'}")
+        print(f"UNet: {'trained' if report.unet else 'skipped, as it adds nothing'}")
         print(f"saved to {args.out}")
 
 
@@ -208,7 +215,7 @@ def _check_flags(args: Namespace, labels: list[str]) -> None:
         for name in common.given(args, *names) if idle else ():
             raise ValueError(f"--{name.replace('_', '-')} has no effect {reason}")
     options = common.given(args, **FLAGS)
-    for name, why in idle_options(options, _trains_classifier(args), args.finetune, probes=True):
+    for name, why in idle_options(options, _trains_classifier(args), args.finetune, caches=True):
         raise ValueError(f"--{FLAGS[name].replace('_', '-')} has no effect {why}")
 
 

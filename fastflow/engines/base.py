@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fastflow.head.rows import Encoded
+from fastflow.head.rows import Encoded, read_rows
 from fastflow.model.model import Model
 
 Shape = tuple[int, ...]  # of one image
@@ -71,6 +71,16 @@ def check(
             size = theirs[:count].float().norm().clamp(min=theirs is right[1])
             if not (ours - theirs[:count]).norm() <= tolerance * size:
                 raise Unfit("the faster form gave other features or logits")
-        gap = model.space.softmax(found[1]) - model.space.softmax(right[1][:count].float())
-        if gap.abs().max() > MAX_PROBABILITY_ERROR:
+        if (
+            _probs(model, found) - _probs(model, right)[:, :count]
+        ).abs().max() > MAX_PROBABILITY_ERROR:
             raise Unfit("the faster form gave other probabilities")
+
+
+@torch.no_grad()
+def _probs(model: Model, encoded: Encoded) -> Tensor:
+    """The classifier's, and the reader's, which may magnify an error in the taps."""
+    head, found = model.head, [model.space.softmax(encoded.logits.float())]
+    if head.reader is not None:
+        found.append(head.log_prior(read_rows(head, *encoded).logits).exp().float())
+    return torch.stack(found)

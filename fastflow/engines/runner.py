@@ -198,7 +198,14 @@ class Runner:
                 slot.precision = "half" if holds_in_half(model, shape) else "float32"
             return slot
 
-        key = shape, model.preprocess, model.readout, int8 and model.quantised, variant
+        key = (
+            shape,
+            model.preprocess,
+            model.readout,
+            model.head.taps,
+            int8 and model.quantised,
+            variant,
+        )
         if self.checked is None and variant.precision == "float32":
             # Eager torch runs the weights themselves, so a call that stays there reads none.
             unread = self.model.classifier_cache(read=False)

@@ -1,9 +1,12 @@
-"""The head: a small gated UNet over the label state."""
+"""The head: a small gated UNet over the label state, and the reader that it is anchored on."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastflow.head.methods import Method
+from fastflow.head.reader import Reader, Tap
 from fastflow.head.space import Space
 
 WIDTHS = (512, 256, 128, 256, 512)
@@ -29,7 +32,8 @@ class Block(nn.Module):
 class Head(nn.Module):
     """Maps a noisy label, a time and the classifier's view of an image to `net`."""
 
-    temperature: Tensor
+    temperature: Tensor  # the classifier's own
+    reader: Reader | None
 
     def __init__(self, feature_width: int, space: Space, method: Method, conditioning: str) -> None:
         super().__init__()
@@ -54,6 +58,33 @@ class Head(nn.Module):
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)
         self.weight_paths = tuple(tuple(name.split(".")) for name in self.state_dict())
+        self.register_module("reader", None)
+        self.register_load_state_dict_pre_hook(_shape_reader)
+
+    @property
+    def taps(self) -> tuple[Tap, ...]:
+        return () if self.reader is None else self.reader.taps
+
+    @property
+    def input_width(self) -> int:
+        """Of the features and the taps together."""
+        return self.feature_width if self.reader is None else self.reader.width
+
+    @property
+    def reading(self) -> str | None:
+        """What the reader is and reads, in words."""
+        return None if self.reader is None else self.reader.extra_repr()
+
+    def blank(self) -> "Head":
+        """An untrained head with this one's temperature."""
+        head = Head(self.feature_width, self.space, self.method, self.conditioning)
+        head.to(self.temperature).temperature.copy_(self.temperature)
+        return head.eval()
+
+    def forget_reader(self) -> None:
+        """With the UNet that is anchored on it, as the classifier that it read is changing."""
+        if self.reader is not None:
+            self.load_state_dict(self.blank().state_dict())
 
     def visible(self, logits: Tensor) -> Tensor:
         """The logits, or for a head that must do without them, those of a uniform guess."""
@@ -87,5 +118,23 @@ class Head(nn.Module):
         return self.out(block[4](h3 * g[3], s[4]) + h0)
 
 
+def needs_unet(head: Head) -> bool:
+    """False for an anchored head whose output layer is all zeros: its `net` is exactly 0."""
+    return not head.method.anchored or bool(head.out.weight.any() or head.out.bias.any())
+
+
 def is_untrained(head: Head) -> bool:
-    return not head.out.weight.any()
+    return head.reader is None and not head.out.weight.any()
+
+
+def _shape_reader(head: Head, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """`fit` chooses a reader's shape, so a head takes that from the weights that it loads."""
+    start = f"{prefix}reader."
+    own = {name.removeprefix(start): t for name, t in state.items() if name.startswith(start)}
+    if "layout" in own:
+        old, new = head.reader, Reader.shaped_for(own, head.feature_width, head.space.width)
+        # An optimiser may hold the present one's weights.
+        if old is None or (old.taps, old.hidden) != (new.taps, new.hidden):
+            head.reader = new.to(head.temperature).train(head.training)
+    elif not own and f"{prefix}out.weight" in state:
+        head.reader = None

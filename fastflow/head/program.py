@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastflow.head.methods import Method
-from fastflow.head.network import NORM_EPS, Head
+from fastflow.head.network import NORM_EPS, Head, needs_unet
 from fastflow.head.solvers import Schedule
 from fastflow.head.space import Space
 
@@ -56,11 +56,6 @@ class UnetProgram(Program):
     out_bias: Tensor  # [S]
     scale: Tensor  # [evaluations, 1664]: bias, time gate and norm of all blocks, side by side
     shift: Tensor  # [evaluations, 1664]
-
-
-def needs_unet(head: Head) -> bool:
-    """False for an anchored head whose output layer is all zeros: its `net` is exactly 0."""
-    return not head.method.anchored or bool(head.out.weight.any() or head.out.bias.any())
 
 
 def fold(head: Head, schedule: Schedule) -> Program:

@@ -7,14 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastflow.common.tensors import as_tensor
+from fastflow.common.tensors import as_tensor, slices
 from fastflow.head.network import Head
+
+CHECKED_ROWS = 4096  # at once, as the check makes copies of them
 
 
 class Encoded(NamedTuple):
     """What a classifier makes of a batch of images."""
 
-    features: Tensor  # [images, width]
+    features: Tensor  # [images, width], and then the taps that the head reads
     logits: Tensor  # [images, state]
 
     @classmethod
@@ -29,10 +31,14 @@ def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
         features = as_tensor(np.asarray(features))
     if not isinstance(logits, Tensor):
         logits = as_tensor(np.asarray(logits))
-    if features.ndim != 2 or features.shape[1] != head.feature_width:
+    if features.ndim != 2 or features.shape[1] != head.input_width:
+        remedy = (
+            f": its head also reads {', '.join(map(str, head.taps))}. Take the features from "
+            "model.encode, or fit a model with taps=[]"
+        )
         raise ValueError(
             f"the features have shape {list(features.shape)}, but the model needs "
-            f"[images, {head.feature_width}]"
+            f"[images, {head.input_width}]{remedy if head.taps else ''}"
         )
     logits = head.visible(head.space.widen(logits))
     if features.shape[0] != logits.shape[0]:
@@ -40,12 +46,24 @@ def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
     return Encoded(features, logits)
 
 
+def read_rows(head: Head, features: Any, logits: Any) -> Encoded:
+    """What a backend takes: the features without the taps, and the reader's logits."""
+    rows = as_rows(head, features, logits)
+    if head.reader is None:
+        return rows
+    return Encoded(rows.features[:, : head.feature_width], head.reader(*rows))
+
+
 def check_values(head: Head, features: Tensor, logits: Tensor, first: int = 0) -> None:
     """Name the first image whose features or logits are not numbers. A logit of −inf is one."""
-    faults = {
-        "features hold NaN or infinity": ~features.isfinite().all(dim=1),
-        "logits hold NaN or infinity": head.space.softmax(logits.double()).isnan().any(dim=1),
-    }
-    for fault, rows in faults.items():
-        if rows.any():
-            raise ValueError(f"image {first + int(torch.nonzero(rows)[0])}: its {fault}")
+    for part in slices(len(features), CHECKED_ROWS):
+        probs = head.space.softmax(logits[part].double())
+        faults = {
+            "features hold NaN or infinity": ~features[part].isfinite().all(dim=1),
+            "logits hold NaN or infinity": probs.isnan().any(dim=1),
+        }
+        for fault, rows in faults.items():
+            if rows.any():
+                raise ValueError(
+                    f"image {first + part.start + int(rows.nonzero()[0])}: its {fault}"
+                )

@@ -87,7 +87,7 @@ def calibrate(
             )
         warnings.warn(f"{message}, and are left out", stacklevel=2)
 
-    result = job(seen.features, seen.logits, score)
+    result = seen.result(job, score)
     scores = result.score(score).reshape(len(used), -1).double().cpu().numpy()
     wrong = (result.labels.reshape(len(used), -1).cpu() != seen.labels).numpy()
     found, counts, rates = [], [], []

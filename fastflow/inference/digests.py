@@ -14,8 +14,9 @@ MAX_SHARED = 0.05
 
 def row_digests(*parts: Tensor) -> Tensor:
     """An int64 for each row of the parts together."""
-    rows = torch.cat([part.detach().float().cpu().flatten(1) for part in parts], dim=1).numpy()
-    digests = b"".join(hashlib.sha1(row).digest()[:8] for row in rows)
+    arrays = [part.detach().float().cpu().flatten(1).numpy() for part in parts]
+    rows = map(np.concatenate, zip(*arrays, strict=True))
+    digests = b"".join(hashlib.sha1(row.data).digest()[:8] for row in rows)
     return torch.tensor(np.frombuffer(digests, "<i8"))
 
 

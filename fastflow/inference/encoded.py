@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastflow.head.reader import Tap
 from fastflow.inference.batches import in_order
 from fastflow.inference.digests import image_digests
 from fastflow.inputs.datasets import LabelledImages
@@ -22,6 +23,8 @@ class EncodedSet:
     labels: Tensor  # [images, attributes]
     digests: Tensor  # [images]
     weights: Tensor | None = None  # [images], above zero, if some count for more than others
+    pooled: Tensor | None = None  # [views, images, the taps' widths], which may be bfloat16
+    taps: tuple[Tap, ...] = ()
 
     def shares(self) -> Tensor:
         """Each image's weight, with a mean of 1."""
@@ -42,14 +45,24 @@ def encode_set(
     workers: int = 0,
     seed: int = 0,
     progress: bool = False,
-) -> EncodedSet:
-    """Run the classifier over the `views` that are made of each batch and its number."""
-    features, logits, labels, digests = [], [], [], []
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Run the classifier over the `views` that are made of each batch and its number.
+
+    Returns each of the runner's outputs as [views, images, width], the labels and the digests.
+    """
+    stores: list[Tensor] = []
+    labels, digests, done = [], [], 0
     with tqdm(desc="features", total=data.count, unit="img", disable=not progress) as bar:
         for index, (pixels, batch_labels) in enumerate(in_order(model, data, workers, seed)):
-            encoded = list(map(runner, views(index, pixels)))
-            features.append(torch.stack([pair[0] for pair in encoded]).float().cpu())
-            logits.append(torch.stack([pair[1] for pair in encoded]).float().cpu())
+            outputs = zip(*map(runner, views(index, pixels)), strict=True)
+            parts, end = [torch.stack(output).cpu() for output in outputs], done + len(pixels)
+            # Joining the batches at the end would take twice the memory.
+            stores = stores or [_with_room(part[:, :0], data.count or 0) for part in parts]
+            for i, part in enumerate(parts):
+                if end > stores[i].shape[1]:
+                    stores[i] = _with_room(stores[i][:, :done], 2 * end)
+                stores[i][:, done:end] = part
+            done = end
             labels.append(batch_labels)
             digests.append(image_digests(model, pixels))
             bar.update(len(pixels))
@@ -57,6 +70,10 @@ def encode_set(
         raise ValueError(
             "the data gave no images: it must not be empty, and must allow many passes"
         )
-    return EncodedSet(
-        torch.cat(features, dim=1), torch.cat(logits, dim=1), torch.cat(labels), torch.cat(digests)
-    )
+    return [store[:, :done] for store in stores], torch.cat(labels), torch.cat(digests)
+
+
+def _with_room(store: Tensor, images: int) -> Tensor:
+    larger = store.new_empty(len(store), images, store.shape[2])
+    larger[:, : store.shape[1]] = store
+    return larger

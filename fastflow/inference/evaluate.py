@@ -90,7 +90,7 @@ def evaluate(
     for name, (source, cells) in sets.items():
         seen = observe(job, source, progress=progress, attributes=attributes)
         seen.check_groups(cells)
-        result = job(seen.features, seen.logits)
+        result = seen.result(job)
         for i, (attribute, column) in enumerate(zip(attributes, columns, strict=True)):
             rows = np.flatnonzero(seen.labels[:, i] >= 0)
             if not len(rows):
@@ -109,6 +109,7 @@ def evaluate(
     about = {
         "method": model.method.name,
         "anchored": model.method.anchored,
+        "reader": model.head.reading,
         "precision": made.precision,
         **vars(made),
     }

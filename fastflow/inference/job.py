@@ -11,7 +11,7 @@ from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.engines.base import Shape
 from fastflow.engines.runner import Runner
 from fastflow.head.noise import Noise, noise_source
-from fastflow.head.rows import as_rows
+from fastflow.head.rows import read_rows
 from fastflow.model.model import Model
 from fastflow.sampler.draw import Batch, draw
 from fastflow.sampler.options import Options, Precision
@@ -57,7 +57,7 @@ class Job:
 
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
         """`score` is one to keep even without the draws."""
-        rows = as_rows(self.head, features, logits)
+        rows = read_rows(self.head, features, logits)
         return self.draw(Batch(*rows), rows.features.shape[0], score)
 
     def draw(

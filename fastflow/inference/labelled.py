@@ -12,7 +12,7 @@ from torch import Tensor
 from fastflow.common.labels import Attributes, listed
 from fastflow.engines.runner import Runner
 from fastflow.head.network import Head
-from fastflow.head.rows import as_rows, check_values
+from fastflow.head.rows import as_rows, check_values, read_rows
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import encode_set
 from fastflow.inference.job import Job
@@ -22,18 +22,24 @@ from fastflow.inputs.indices import index_labels
 from fastflow.inputs.series import aligned, index_of
 from fastflow.inputs.tables import read_table
 from fastflow.model.model import Model
+from fastflow.sampler.draw import Batch
+from fastflow.sampler.result import Result
 
 GroupColumns = str | Sequence[str] | Mapping[str, Sequence[object]]
 
 
 @dataclass(frozen=True)
 class Observed:
-    features: Tensor
-    logits: Tensor
+    features: Tensor  # without the taps, which would be most of the memory
+    logits: Tensor  # the classifier's
+    anchor: Tensor  # the reader's, or else the classifier's
     labels: Tensor  # [images, attributes]
     digests: Tensor
     images: LabelledImages | None
     runner: Runner | None  # that ran the classifier
+
+    def result(self, job: Job, score: str | None = None) -> Result:
+        return job.draw(Batch(self.features, self.anchor), len(self.labels), score)
 
     def check_groups(self, cells: Mapping[str, Sequence[str]]) -> None:
         count = len(self.labels)
@@ -51,19 +57,26 @@ def observe(
     """`attributes` are the ones that the data has labels for: by default, all the model's."""
     model = job.model
     attributes = attributes or model.attributes
+
+    @torch.no_grad()
+    def read(features: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+        own, anchor = read_rows(model.head, features, logits)
+        return own.float().cpu(), logits.float().cpu(), anchor.float().cpu()
+
     if is_arrays(data):
         if job.precision.classifier == "int8":
             raise ValueError('"int8" is a precision of the classifier, so it needs images')
-        features, logits, labels = labelled_rows(model.head, attributes, "data", data)
-        observed = Observed(features, logits, labels, row_digests(features, logits), None, None)
+        *given, labels = labelled_rows(model.head, attributes, "data", data)
+        features, logits, anchor = read(*given)
+        observed = Observed(features, logits, anchor, labels, row_digests(*given), None, None)
     else:
         images = LabelledImages(data, attributes, model.preprocess)
         runner = job.runner(images.count or 0)
-        found = encode_set(model, images, runner, progress=progress)
-        observed = Observed(
-            found.features[0], found.logits[0], found.labels, found.digests, images, runner
-        )
-    check_values(model.head, observed.features, observed.logits)
+        parts, *rest = encode_set(model, images, lambda x: read(*runner(x)), progress=progress)
+        features, logits, anchor = (part[0] for part in parts)
+        observed = Observed(features, logits, anchor, rest[0], rest[1], images, runner)
+    for own in (logits, anchor):
+        check_values(model.head, features, own)
     return observed
 
 

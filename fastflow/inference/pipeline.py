@@ -16,7 +16,7 @@ from fastflow.engines.cudnn import CudnnEngine, checked
 from fastflow.engines.runner import Runner
 from fastflow.head.network import Head
 from fastflow.head.noise import CACHED_VALUES, shared_noise
-from fastflow.head.rows import as_rows
+from fastflow.head.rows import read_rows
 from fastflow.inference.job import Job
 from fastflow.sampler.draw import Batch, call_size
 
@@ -41,7 +41,7 @@ class Pipeline:
                 _unrecordable.add(self.job.plan.backend)
                 why = first_line(error)
                 warnings.warn(f"the head runs outside the classifier's graph: {why}", stacklevel=1)
-        return Batch(*as_rows(self.head, *self.runner.run(engine, pixels)))
+        return Batch(*read_rows(self.head, *self.runner.run(engine, pixels)))
 
     def _head_joins(self, images: int) -> bool:
         planned, n, width = self.job.plan, self.job.options.n, self.head.space.width
@@ -63,12 +63,12 @@ class Pipeline:
         noise = shared_noise(n, self.head.space.width, seed, planned.device)
         work = partial(_both, engine.forward, self.head, planned.backend)
         *encoded, draws, mean = engine.graphs.replay((planned.backend, n), work, pixels, noise)
-        return Batch(*as_rows(self.head, *checked(encoded)), (draws, mean, False))
+        return Batch(*checked(encoded), (draws, mean, False))
 
 
 def _both(
     classifier: Work, head: Head, backend: Backend, pixels: Tensor, noise: Tensor
 ) -> tuple[Tensor, ...]:
-    outputs = classifier(pixels)
-    features, logits = (t.contiguous() for t in as_rows(head, *outputs[:2]))
-    return *outputs, *backend.run(features, logits, noise)[:2]
+    *encoded, total = classifier(pixels)
+    features, logits = (t.contiguous() for t in read_rows(head, *encoded))
+    return features, logits, total, *backend.run(features, logits, noise)[:2]

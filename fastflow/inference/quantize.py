@@ -62,7 +62,7 @@ def quantize(
     def labels(precision: str) -> tuple[np.ndarray, np.ndarray]:
         seen = observe(Job(model, precision=precision), source, progress=progress)
         seen.check_groups(cells)
-        result = Job(model)(seen.features, seen.logits)
+        result = seen.result(Job(model))
         return result.labels.reshape(seen.labels.shape).numpy(), seen.labels.numpy()
 
     before, truth = labels("float32")

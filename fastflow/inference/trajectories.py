@@ -14,7 +14,7 @@ from fastflow.engines.runner import encode_images
 from fastflow.head.network import WIDTHS
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
-from fastflow.head.rows import as_rows, check_values
+from fastflow.head.rows import check_values, read_rows
 from fastflow.head.solvers import DEFAULT_STEPS, schedule
 from fastflow.inference.job import require_model
 from fastflow.inputs.images import Images
@@ -63,7 +63,7 @@ def trajectories_features(
     """The paths that end in `sample_features`'s draws under the same options."""
     n, steps, seed = _options(model, n, solver, steps, seed)
     head, device, classes = model.head, model.device, max(model.space.sizes)
-    features, logits = (t.detach().to(device).float() for t in as_rows(head, features, logits))
+    features, logits = (t.detach().to(device).float() for t in read_rows(head, features, logits))
     check_values(head, features, logits)
     # Paths are not cut into parts, so the head's widest layer is in memory for every draw.
     size = len(features) * n * (steps * model.space.width + max(WIDTHS))

@@ -24,7 +24,7 @@ from fastflow.engines.onnxruntime.graph import export as export_graph
 from fastflow.engines.torch import TorchEngine
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
-from fastflow.head.rows import Encoded, as_rows
+from fastflow.head.rows import Encoded, as_rows, read_rows
 from fastflow.head.solvers import Schedule, schedule
 from fastflow.inference.job import Job
 from fastflow.inputs.images import Images, as_items, read_batch
@@ -59,7 +59,7 @@ class _Whole(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         model = self.encoder.model
         features, logits = self.encoder(model.prepare(*inputs)) if len(inputs) == 1 else inputs
-        field = Field(self.backend.program, *as_rows(model.head, features, logits))
+        field = Field(self.backend.program, *read_rows(model.head, features, logits))
         draws, posterior = self.backend.solve(field, self.noise)
         probs = model.space.to_probs(draws.mean(1)) if posterior is None else posterior.mean(1)
         return tuple(_outputs(_like(self.like, probs, draws)).values())
@@ -152,8 +152,10 @@ def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str,
     own = None if images is None else read_batch(as_items(images), preprocess).cpu()
     if head_only:
         generator, head = torch.Generator().manual_seed(0), model.head
-        widths = (head.feature_width, model.space.width)
+        widths = (head.input_width, model.space.width)
         rows = [torch.randn(PROBES, width, generator=generator, device="cpu") for width in widths]
+        if head.reader is not None:  # on which features of another scale would all look alike
+            rows[0] = head.reader.mean + rows[0] * head.reader.deviation / head.input_width**0.5
         if own is not None:
             encoded = as_rows(head, *TorchEngine(model)(own))
             rows = list(map(torch.cat, zip(rows, encoded, strict=True)))
@@ -177,6 +179,8 @@ def _describe(graph: bytes, model: Model, options: Options, like: Result, head_o
     facts |= {"method": model.method.name, "anchored": model.method.anchored, **options._asdict()}
     if model.preprocess and not head_only:
         facts["preprocess"] = dataclasses.asdict(model.preprocess)
+    if head_only and model.head.taps:
+        facts["taps"] = [tap._asdict() for tap in model.head.taps]
     if like.calibration:
         facts |= {"score": like.calibration.score, "thresholds": like.calibration.thresholds}
     onnx.helper.set_model_props(proto, {k: json.dumps(v) for k, v in facts.items()})

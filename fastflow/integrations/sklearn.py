@@ -1,6 +1,5 @@
 """`FlowClassifier`: a linear probe and a head, as a scikit-learn estimator."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class FlowClassifier(ClassifierMixin, BaseEstimator):
     Args:
         method, anchored: As for `Model`.
         n: The draws behind each probability.
-        max_iter: Steps of training for the head. By default, until validation stops improving.
+        max_iter: Steps of training for the UNet. By default, until validation stops improving.
         validation_fraction: The share of rows that sets the probe's penalty and the temperature,
             and picks the head's weights.
         random_state: For that split and for training.
@@ -102,12 +101,11 @@ class FlowClassifier(ClassifierMixin, BaseEstimator):
         steps = len(labels) if few and self.max_iter is None else self.max_iter
         lr = float(np.clip(Settings.lr * USUAL_WIDTH / features.shape[1], Settings.lr, MAX_RATE))
         settings = Settings(steps=steps, lr=lr, seed=seed, progress=False)
-        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
-            # The probe alone is a fine answer, and `report_` says when it is the one.
-            warnings.filterwarnings("ignore", "training the head did not lower")
+        with torch.inference_mode(False), torch.enable_grad():
             probe = fit_linear(model.space, train, val, model.device)
             train, val = with_logits(train, *probe), with_logits(val, *probe)
-            self.report_ = train_head(model, train, val, settings)
+            # The probe alone is a fine answer, and `report_` says when it is the one.
+            self.report_ = train_head(model, train, val, settings, warn=False)
         self.classes_, self.model_, self.n_iter_ = classes, model, max(self.report_.losses)
         self._scaler, self._probe = scaler, probe
         return self

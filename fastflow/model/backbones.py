@@ -80,7 +80,7 @@ def create_model(
         pretrained: False starts from random weights, where there is no such file.
         size, resize, mean, std: The preprocessing, where it differs from the backbone's.
         seed: For the weights that are new.
-        options: `method`, `anchored`, `conditioning` and `probe`, as for `Model`.
+        options: `method`, `anchored`, `conditioning`, `taps` and `probe`, as for `Model`.
     """
     attributes = name_attributes(classes)
     name = os.fspath(backbone)

@@ -46,7 +46,10 @@ def card(config: dict[str, Any]) -> bytes:
     recipe, calibration = config["classifier"], config["calibration"]
     facts = {
         "classifier": recipe and {key: recipe[key] for key in recipe if key != "options"},
-        **{key: config[key] for key in ("method", "anchored", "feature_width", "preprocess")},
+        **{
+            key: config[key]
+            for key in ("method", "anchored", "reader", "feature_width", "preprocess")
+        },
         "classes": {each["name"]: _shortened(each["classes"]) for each in config["attributes"]},
         "rejection": calibration and {key: calibration[key] for key in ("score", "target")},
     }

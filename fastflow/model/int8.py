@@ -33,7 +33,10 @@ class Quantised:
         import onnx
 
         if not self.stands_for(classifier):
-            raise ValueError("the classifier has changed since it was quantized: quantize it again")
+            raise ValueError(
+                "the classifier has changed since it was quantized, or the layers that the head "
+                "reads have: quantize it again"
+            )
         if shape != self.shape:
             raise ValueError(f"int8 is calibrated for images of shape {list(self.shape)} alone")
         check_standard(onnx.load_from_string(self.graph), "the int8 graph")

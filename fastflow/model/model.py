@@ -16,6 +16,7 @@ from fastflow.classifier.encoders import is_encoder, without_probe
 from fastflow.classifier.features import batch_size_for
 from fastflow.classifier.preprocessing import from_fields, resolve_preprocess
 from fastflow.classifier.readout import Readout
+from fastflow.classifier.taps import Taps, check_layers, check_taps
 from fastflow.common.checks import (
     MAX_FEATURE_WIDTH,
     MAX_INPUT_SIDE,
@@ -30,7 +31,7 @@ from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.common.weights import load_weights, plain_name
 from fastflow.head.methods import METHODS
 from fastflow.head.network import CONDITIONINGS, Head
-from fastflow.head.rows import Encoded, as_rows
+from fastflow.head.rows import Encoded, read_rows
 from fastflow.head.space import Space
 from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.inputs.preprocess import Preprocess
@@ -64,6 +65,8 @@ class Model(nn.Module):
         method: The path from noise to label: "ccfm", or the diffusions "vp", "ve" and "edm".
         anchored: Whether the head corrects the classifier's posterior, or replaces it.
         conditioning: What the head sees of the classifier: "both", "prediction" or "features".
+        taps: The layers that the head's reader may read beside the features: "auto" for the
+            stages of a CNN or the blocks of a transformer, or a list of names. None is no reader.
         preprocess: A `Preprocess`, a dict of its fields, a torchvision transform or weights, or a
             transformers image processor. By default it is a timm or transformers model's own.
             With none, images must be preprocessed floats.
@@ -84,6 +87,7 @@ class Model(nn.Module):
         method: str = "ccfm",
         anchored: bool = True,
         conditioning: str = "both",
+        taps: Taps = "auto",
         preprocess: object = None,
         feature_layer: str | None = None,
         probe: bool | None = None,
@@ -138,6 +142,7 @@ class Model(nn.Module):
         self.training = classifier is not None and classifier.training
         self.classifier: nn.Module | None = classifier
         self.readout = readout
+        self.taps = check_taps(taps, classifier, anchored and conditioning == "both")
         width = positive_integer("the feature width", readout.width, MAX_FEATURE_WIDTH)
         # A model that is made inside inference_mode must still have weights that can be trained.
         with torch.inference_mode(False):
@@ -152,9 +157,10 @@ class Model(nn.Module):
         method: str = "ccfm",
         anchored: bool = True,
         conditioning: str = "both",
+        taps: Taps = "auto",
     ) -> "Model":
         """The head alone, for features and logits that come from anywhere."""
-        options: dict[str, Any] = {"anchored": anchored, "conditioning": conditioning}
+        options: dict[str, Any] = {"anchored": anchored, "conditioning": conditioning, "taps": taps}
         return cls(None, classes, method=method, readout=Readout(width), **options)
 
     @property
@@ -192,7 +198,7 @@ class Model(nn.Module):
         if logits is None:
             inputs, logits = self.encode(self._as_batch(inputs), training=None)
         options = Options.resolve(self.method, self.calibration, None, None, None, None)
-        return log_probs(self.head, *as_rows(self.head, inputs, logits), options, self.training)
+        return log_probs(self.head, *read_rows(self.head, inputs, logits), options, self.training)
 
     def _as_batch(self, images: Images) -> Tensor:
         self.require_classifier()
@@ -217,6 +223,8 @@ class Model(nn.Module):
             tensors["int8.shape"] = torch.tensor(int8.shape, device="cpu")
         recipe = None if classifier is None else describe_classifier(classifier, self.preprocess)
         fields = describe(self) | {
+            "taps": self.taps,
+            "reader": self.head.reading,
             "feature_width": self.head.feature_width,
             "classifier": recipe,
             "readout": {
@@ -259,8 +267,12 @@ class Model(nn.Module):
         return Identity(self.classifier_cache().digest(), outputs, self.device.type == "cpu")
 
     def encode(self, batch: Tensor, *, training: bool | None = False) -> Encoded:
-        """The features and logits of a preprocessed batch. None leaves the mode as it is."""
-        features, logits = self.readout.read(self.require_classifier(), batch, training)
+        """The features and logits of a preprocessed batch, as `sample_features` takes them.
+
+        The reader's taps follow the features. `training=None` leaves the mode as it is.
+        """
+        classifier = self.require_classifier()
+        features, logits = self.readout.read(classifier, batch, training, self.head.taps)
         return Encoded(features, self.space.widen(logits))
 
     def prepare(self, batch: Tensor) -> Tensor:
@@ -318,6 +330,7 @@ def load(
         for name, tensor in model.state_dict(keep_vars=True).items():
             tensor.data = tensor.data.to(weights.get(plain_name(name), tensor).dtype)
         load_weights(model, weights, MISFIT)
+        check_layers(model.classifier, [tap.layer for tap in model.head.taps])
         if graph is not None and shape is not None:
             check_limit(
                 "the size of int8's input", math.prod(shape.tolist()), 3 * MAX_INPUT_SIDE**2
@@ -354,6 +367,7 @@ def _assemble(
         method=config["method"],
         anchored=config["anchored"],
         conditioning=config["conditioning"],
+        taps=config["taps"] if config["format_version"] > 1 else "auto",
         preprocess=config["preprocess"] and from_fields(**config["preprocess"]),
         feature_layer=config["feature_layer"],
         probe=probe,

@@ -28,7 +28,7 @@ def log_probs(
     options: tuple[int, str, int | None, int],
     training: bool,
 ) -> Tensor:
-    """[images, state], under the sampling options n, solver, steps and seed."""
+    """[images, state] for what `read_rows` gave, under the options n, solver, steps and seed."""
     n, solver, steps, seed = options
     space, dtype = head.space, operators.result_type(head.temperature)
     if head.method.anchored:  # its probabilities are those of the first evaluation
@@ -45,7 +45,7 @@ def log_probs(
         arguments = (head, features, logits, n, solver, steps, seed)
         if training or is_transformed():
             return _differentiable(*arguments) + excess
-        fused = _log(operators.sample_head(*arguments)[0])
+        fused = _log(operators.sample_unet(*arguments, "auto", "auto", False)[0])
         if torch.is_grad_enabled() and any(
             t.requires_grad for t in (features, logits, *head.parameters())
         ):

@@ -12,7 +12,7 @@ from fastflow.common.weight_cache import weight_cache
 from fastflow.head.methods import METHODS
 from fastflow.head.network import Head
 from fastflow.head.noise import noise_source
-from fastflow.head.rows import as_rows
+from fastflow.head.rows import as_rows, read_rows
 from fastflow.head.space import Space
 from fastflow.sampler.draw import Batch, draw
 from fastflow.sampler.options import Precision
@@ -34,8 +34,16 @@ def sample_head(
     precision: str = "auto",
     keep_draws: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`torch.ops.fastflow.sample` for a head. No gradient flows through it."""
-    options = (n, solver, steps, seed, backend, precision, keep_draws)
+    """The head's reader, and then `torch.ops.fastflow.sample`. No gradient flows through them."""
+    with torch.no_grad():
+        rows = read_rows(head, features, logits)
+    return sample_unet(head, *rows, n, solver, steps, seed, backend, precision, keep_draws)
+
+
+def sample_unet(
+    head: Head, features: Tensor, logits: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """The operator, on what `read_rows` gave and its own options from `n` on."""
     with torch.no_grad():
         return torch.ops.fastflow.sample(features, logits, *_described(head), *options)
 
@@ -76,8 +84,8 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     """The probs [images, state], and the draws [images, n, state] or [images, 0, state].
 
-    `weights` are the values of the head's state dict. They are arguments so that a graph depends on
-    them as on any layer's.
+    `weights` are the values of the head's state dict, without the reader's. They are arguments so
+    that a graph depends on them as on any layer's. `logits` are the anchor's: see `sample_head`.
     """
     head = _head_of(features.shape[1], weights, sizes, method, anchored, conditioning)
     precision = Precision.resolve(precision, backend, head).head

@@ -9,16 +9,22 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastflow.common.files import atomic, check_output, remove_drafts
+from fastflow.common.files import Location, atomic, check_output, remove_drafts
 from fastflow.common.stored import Format
 from fastflow.common.weights import cpu_copy, digest
 from fastflow.model.model import Model, describe
 from fastflow.training import parallel
 from fastflow.training.settings import Settings, idle_options
 
-FORMAT = Format("fastflow-checkpoint", 1)
+FORMAT = Format("fastflow-checkpoint", 2)
 
 Groups = dict[str, dict[str, Tensor]]
+
+
+def predates_the_reader(path: Location | None) -> bool:
+    """Whether there is a checkpoint of version 1, whose run had no reader and cached no taps."""
+    found = path is not None and parallel.is_main() and Path(path).is_file()
+    return parallel.share(found and FORMAT.read(Path(path or ""), "pt")[0]["format_version"] == 1)
 
 
 class Checkpoint:
@@ -44,7 +50,12 @@ class Checkpoint:
     ) -> None:
         if self.path is None or not parallel.is_main():
             return
-        flat = {f"{g}/{k}": cpu_copy(t) for g, group in groups.items() for k, t in group.items()}
+        # Cached features are too large to copy, and unlike weights are never tied.
+        flat = {
+            f"{name}/{key}": tensor.contiguous() if name == "train" else cpu_copy(tensor)
+            for name, group in groups.items()
+            for key, tensor in group.items()
+        }
         with atomic(self.path) as draft:
             try:
                 save_file(flat, draft, FORMAT.metadata({"run": self.run, "progress": progress}))
@@ -72,7 +83,7 @@ class Checkpoint:
         finetune = (
             None if run.get("stage") == "features" else "lora" if run.get("adapters") else "full"
         )
-        idle = dict(idle_options(run, False, finetune, probes=False))
+        idle = dict(idle_options(run, False, finetune, caches=False))
         if changed := [n for n, value in self.run.items() if run.get(n) != value and n not in idle]:
             raise ValueError(
                 f"{self.path} is from a run with other {', '.join(changed)}: repeat that run to "

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from fastflow.classifier.features import stand_in
 from fastflow.common.seeds import seeded
 from fastflow.engines.runner import Runner
+from fastflow.head.reader import Reader, Tap
 from fastflow.head.rows import check_values
 from fastflow.inference.encoded import EncodedSet, encode_set
 from fastflow.inputs.datasets import LabelledImages
@@ -20,40 +23,52 @@ def encode(
     data: LabelledImages,
     settings: Settings,
     *,
-    augmented: bool = False,
+    taps: tuple[Tap, ...] = (),
+    views: int = 1,
     mirrored: bool = False,
     progress: bool = False,
     runner: Callable[[Tensor], tuple[Tensor, ...]] | None = None,
 ) -> EncodedSet:
-    """Run the classifier over each image, and over its augmented views if asked."""
-    passes = settings.views if augmented and settings.augment != "none" else 1
+    """Run the classifier over each image, and over augmented ones for the other `views`."""
+    width = model.head.feature_width
+    if taps != model.head.taps:
+        model = stand_in(model, None)  # type: ignore[assignment]
+        model.head.reader = Reader(width, taps, model.space.width).to(model.device)
+    run = runner or Runner(model, views * (data.count or 0))
 
-    def views(index: int, pixels: Tensor) -> list[Tensor]:
+    def stored(pixels: Tensor) -> tuple[Tensor, ...]:
+        both, logits = run(pixels)
+        return both[:, :width].float(), logits.float(), both[:, width:].to(torch.bfloat16)
+
+    def views_of(index: int, pixels: Tensor) -> list[Tensor]:
         found = [pixels.flip(-1) if mirrored else pixels]
-        if passes > 1 and pixels.ndim == 4:
+        if views > 1 and pixels.ndim == 4:
             with seeded(settings.seed, index):
                 view = model.prepare(found[0])
-                for _ in range(passes - 1):
+                for _ in range(views - 1):
                     if settings.augment == "randaugment":
                         view = model.prepare(rand_augment(pixels))
                     found.append(augment(view, settings.augment, bool(settings.flip)))
         return found
 
-    return encode_set(
+    (features, logits, pooled), labels, digests = encode_set(
         model,
         data,
-        runner or Runner(model, passes * (data.count or 0)),
-        views=views,
+        stored,
+        views=views_of,
         workers=settings.workers,
         seed=settings.seed,
         progress=progress and settings.progress and parallel.is_main(),
     )
+    return EncodedSet(features, logits, labels, digests, None, pooled if taps else None, taps)
 
 
 def check_encoded(model: Model, name: str, data: EncodedSet) -> None:
     try:
-        for features, logits in zip(data.features, data.logits, strict=True):
+        for view, (features, logits) in enumerate(zip(data.features, data.logits, strict=True)):
             check_values(model.head, features, logits)
+            if data.pooled is not None:
+                check_values(model.head, data.pooled[view], logits)
     except ValueError as error:
         raise ValueError(f"in {name}, {error}") from None
     for attribute, labels in zip(model.attributes, data.labels.T, strict=True):

@@ -10,6 +10,7 @@ import torch
 
 from fastflow.classifier.encoders import Probed
 from fastflow.common.files import Location, check_output
+from fastflow.head.network import is_untrained
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import EncodedSet
 from fastflow.inference.labelled import labelled_rows
@@ -18,7 +19,10 @@ from fastflow.inputs.exports import Reader
 from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.training import parallel
-from fastflow.training.head_trainer import train_head
+from fastflow.training.budget import taps_of
+from fastflow.training.checkpoint import predates_the_reader
+from fastflow.training.features import encode
+from fastflow.training.head_trainer import drop_unproven, train_head
 from fastflow.training.probe import train_probe
 from fastflow.training.scan import check_held_out
 from fastflow.training.settings import HEAD_OPTIONS, Settings, for_stages, idle_options
@@ -55,7 +59,7 @@ def fit(
     preset: str | None = None,
     **options: Any,
 ) -> FitReport:
-    """Train the classifier if asked, then fit the temperature and train the head.
+    """Train the classifier if asked, then fit the head: its temperature, reader and UNet.
 
     A classifier is trained as a copy, which becomes `model.classifier`.
 
@@ -96,8 +100,9 @@ def fit(
             )
     unprobed = isinstance(classifier, Probed) and not classifier.probe.weight.any()
     probes = linear_probe or (unprobed and not train_classifier)
+    reads = model.taps is not None
     given = options | {"classifier_epochs": classifier_epochs, "finetune_lr": finetune_lr}
-    for name, why in idle_options(given, train_classifier, finetune, probes):
+    for name, why in idle_options(given, train_classifier, finetune, probes or reads):
         raise ValueError(f"{name} has no effect {why}")
     where: dict[str, Any] = {"file": file, "root": root, "encoding": encoding, "split": split}
     reader = Reader(model.attributes, label, [subject] * isinstance(subject, str), **where)
@@ -115,23 +120,20 @@ def fit(
         check_output(Path(second.checkpoint))
     train, val, val_rows = hold_out(model, train, val, subject, second)
 
-    encoded = None
-    if linear_probe:
-        with training_a_copy(model) as copied:
-            encoded = train_probe(copied, *cache_features(copied, train, val, first))
-    elif train_classifier:
-        second = replace(second, flip=_train_first(model, train, val, first))
-    if finetune:
-        selection = finetune_classifier(model, train, val, second, finetune)
-        report = fit_report(model.head, selection.losses, selection.best_step)
-    else:
-        if encoded is None:
-            encoded = cache_features(model, train, val, second)
-            if is_encoder and not train_classifier:
-                encoded = train_probe(model, *encoded)
-        report = train_head(model, *encoded, second)
+    stages = (first, second) if train_classifier or linear_probe else (second,)
+    if isinstance(model.taps, list):
+        taps_of(model, val)  # a layer that cannot be tapped should not wait for the training
+    taps = model.taps
+    if any(predates_the_reader(stage.checkpoint) for stage in stages):
+        model.taps = None  # so that the run ends with the answers that it would have had
+    try:
+        report = _run_stages(
+            model, train, val, first, second, train_classifier, linear_probe, finetune
+        )
+    finally:
+        model.taps = taps
     if second.checkpoint and not checkpoint_dir and parallel.is_main():
-        for stage in (first, second) if train_classifier or linear_probe else (second,):
+        for stage in stages:
             Path(stage.checkpoint or "").unlink(missing_ok=True)
     return replace(report, val_rows=val_rows or own_rows)
 
@@ -154,21 +156,62 @@ def fit_features(
     for name in (name for name, value in options.items() if value is not None):
         if name not in HEAD_OPTIONS:
             raise ValueError(f"{name} has no effect on features: it is an option of fit")
-    for name, why in idle_options(options, False, None, probes=False):
+    for name, why in idle_options(options, False, None, caches=False):
         raise ValueError(f"{name} has no effect {why}")
     sets = _from_arrays(model, "train", train), _from_arrays(model, "val", val)
     check_held_out(model, sets[0].digests, sets[1].digests)
     return train_head(model, *sets, settings)
 
 
-def _train_first(
-    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
-) -> bool:
-    """Returns whether mirroring turned out to keep the labels."""
-    with training_a_copy(model) as copied:
-        return bool(train_classifier(copied, train, val, settings).flip)
+def _run_stages(
+    model: Model,
+    train: LabelledImages,
+    val: LabelledImages,
+    first: Settings,
+    second: Settings,
+    trains_first: bool,
+    probes_first: bool,
+    finetune: str | None,
+) -> FitReport:
+    encoded = None
+    if probes_first:
+        with training_a_copy(model) as copied:
+            encoded = cache_features(copied, train, val, first, tapped=not finetune)
+            encoded = train_probe(copied, *encoded)
+    elif trains_first:
+        with training_a_copy(model) as copied:
+            # Mirroring may have turned out to keep the labels.
+            second = replace(second, flip=bool(train_classifier(copied, train, val, first).flip))
+    if finetune:
+        return _finetune(model, train, val, second, finetune)
+    if encoded is None:
+        encoded = cache_features(model, train, val, second)
+        if isinstance(model.classifier, Probed) and not trains_first:
+            encoded = train_probe(model, *encoded)
+    taps = model.head.taps
+    earlier_val = encode(model, val, second, taps=taps) if taps else None
+    return train_head(model, *encoded, second, earlier_val)
+
+
+def _finetune(
+    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings, how: str
+) -> FitReport:
+    """The classifier and the UNet together, and then the reader, on taps that no longer move."""
+    selection, gains = finetune_classifier(model, train, val, settings, how), {}
+    improved, seed = selection.best_step > 0, settings.seed
+    if improved and model.method.anchored and not is_untrained(model.head):
+        gains["unet"] = drop_unproven(model.head, encode(model, val, settings), seed)
+    if model.taps is not None:
+        unset: dict[str, Any] = dict.fromkeys(("steps", "epochs", "batch_size", "checkpoint"))
+        frozen = replace(settings, flip=selection.flip, **unset)
+        encoded = cache_features(model, train, val, frozen)
+        last = train_head(model, *encoded, frozen, tuned=True, warn=False)
+        improved, gains = improved or last.improved, gains | last.gains
+    return fit_report(model.head, selection.losses, selection.best_step, improved, gains)
 
 
 def _from_arrays(model: Model, name: str, data: Sequence[Any]) -> EncodedSet:
     features, logits, labels = labelled_rows(model.head, model.attributes, name, data)
-    return EncodedSet(features[None], logits[None], labels, row_digests(features, logits))
+    width, taps, digests = model.head.feature_width, model.head.taps, row_digests(features, logits)
+    pooled = features[None, :, width:] if taps else None
+    return EncodedSet(features[None, :, :width], logits[None], labels, digests, None, pooled, taps)

@@ -1,79 +1,96 @@
-"""Trains the head on features and logits that are already computed."""
+"""Fits the head to cached features: the temperature, then the reader, then the UNet.
+
+Each part stays only if it does measurably better on `val` than the head without it.
+"""
 
 import copy
-import math
+from dataclasses import replace
 
 import torch
-from torch import Tensor
-from tqdm.auto import tqdm
 
-from fastflow.common.seeds import seeded
+from fastflow.head.network import Head, is_untrained
+from fastflow.head.reader import Reader
 from fastflow.inference.encoded import EncodedSet
 from fastflow.model.model import Model
 from fastflow.training import parallel
-from fastflow.training.ema import MovingAverage
+from fastflow.training.design import inputs
+from fastflow.training.evidence import Gain
 from fastflow.training.features import check_encoded
-from fastflow.training.logs import open_logs
-from fastflow.training.loss import Corruption, focused_mean, head_loss
+from fastflow.training.reader_trainer import fit_reader
 from fastflow.training.settings import Settings
-from fastflow.training.validation import FitReport, Validation, fit_report, fit_temperature
+from fastflow.training.unet_trainer import train_unet
+from fastflow.training.validation import FitReport, compare, fit_report, fit_temperature
 
-BATCH_SIZE = 256
-CHECK_EVERY = 50  # steps: on a small data set the head overfits within a few hundred
-PATIENCE = 8  # checks without a better validation loss before training stops
-WARM_UP = 50
+READ_ROWS = 1024
 
 
-def train_head(model: Model, train: EncodedSet, val: EncodedSet, settings: Settings) -> FitReport:
-    """Train a copy of the head, and give the model the averaged weights that validate best."""
+def train_head(
+    model: Model,
+    train: EncodedSet,
+    val: EncodedSet,
+    settings: Settings,
+    earlier_val: EncodedSet | None = None,
+    *,
+    tuned: bool = False,
+    warn: bool = True,
+) -> FitReport:
+    """Give the model the head that validates best, which may be the one that it has.
+
+    Args:
+        earlier_val: With the taps of the model's present reader, if `val` has others.
+        tuned: Whether the UNet has just been trained with the classifier. It is then trained again
+            only to learn how attributes go together behind a new reader.
+    """
     check_encoded(model, "train", train)
     check_encoded(model, "val", val)
-    views, count = train.features.shape[:2]
-    batch_size = settings.batch_size or BATCH_SIZE
-    epoch = math.ceil(count / batch_size)
-    steps = settings.steps or epoch * (settings.epochs or 0)
-    # With no length given, training runs until validation stops improving.
-    patience = math.inf if steps else max(PATIENCE * CHECK_EVERY, 2 * epoch)
-    steps = steps or max(2000, 30 * epoch)
+    earlier, seed = copy.deepcopy(model.head).float().eval(), settings.seed
+    head = earlier.blank() if earlier.reader else earlier
+    fit_temperature(head, val)
+    gains: dict[str, Gain] = {}
+    losses: dict[int, float] = {}
+    reader, anchored_val, best_step = None, val, 0
+    if model.taps is not None:
+        shown = settings.progress and parallel.is_main()
+        gains["reader"], reader, logits = fit_reader(head, train, val, seed, shown)
+        if logits is not None:
+            head, train, anchored_val = (
+                head.blank(),
+                replace(train, logits=logits),
+                read(reader, val),
+            )
 
-    live = copy.deepcopy(model.head).float().requires_grad_(True).train()
-    fit_temperature(live, val)
-    average = MovingAverage(live, settings.ema)
-    validation = Validation(live, val, settings.seed)
-    optimiser = torch.optim.AdamW(live.parameters(), weight_decay=settings.weight_decay, fused=True)
-    losses = {0: validation.loss(average.module)}
-    best_step, best = 0, copy.deepcopy(average.module.state_dict())
+    if not tuned or (reader and len(head.space.sizes) > 1):
+        reads = model.taps is not None
+        head, losses, best_step = train_unet(head, train, anchored_val, settings, reads)
+    if head.method.anchored and not is_untrained(head):
+        gains["unet"], real = compare((head.blank(), anchored_val), (head, anchored_val), seed)
+        head, best_step = (head, best_step) if real else (head.blank(), 0)
+    head.reader, improved = reader, bool(reader or best_step)
+    if head.method.anchored and not is_untrained(earlier):
+        before = earlier, read(earlier.reader, earlier_val or val)
+        gains["refit"], real = compare(before, (head, anchored_val), seed)
+        head, best_step, improved = (head, best_step, True) if real else (earlier, 0, False)
 
-    shown = settings.progress and parallel.is_main()
-    bar = tqdm(range(1, steps + 1), "head", unit="step", disable=not shown)
-    with bar, open_logs(settings.logs) as log, seeded(settings.seed, 1):
-        for step in bar:
-            rows, view = _draw_rows(train, batch_size), torch.randint(views, (batch_size,))
-            batch = train.features[view, rows], train.logits[view, rows], train.labels[rows]
-            each = head_loss(live, *batch, Corruption.draw(batch_size, live.space))
-            loss = focused_mean(each, settings.focus)
-            optimiser.param_groups[0]["lr"] = settings.lr * min(1, step / WARM_UP)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-            average.update(live)
-            if step % CHECK_EVERY and step < steps:
-                continue
-            losses[step] = validation.loss(average.module)
-            if losses[step] < losses[best_step]:
-                best_step, best = step, copy.deepcopy(average.module.state_dict())
-            log(step, {"head/train_loss": loss.item(), "head/val_loss": losses[step]})
-            bar.set_postfix(val=f"{losses[step]:.4f}", best=f"{losses[best_step]:.4f}")
-            if step - best_step >= patience:
-                break
-
-    model.head.load_state_dict(best)
+    model.head.load_state_dict(head.state_dict())
     model.calibration = None
     parallel.share_weights(model.head)
-    return fit_report(model.head, losses, best_step)
+    return fit_report(model.head, losses, best_step, improved, gains, warn)
 
 
-def _draw_rows(data: EncodedSet, count: int) -> Tensor:
-    if data.weights is None:
-        return torch.randint(len(data.labels), (count,))
-    return torch.multinomial(data.weights, count, replacement=True)
+def drop_unproven(head: Head, val: EncodedSet, seed: int) -> Gain:
+    """Of a UNet that was trained together with the classifier."""
+    gain, real = compare((head.blank(), val), (head, val), seed)
+    if not real:
+        head.load_state_dict(head.blank().state_dict())
+    parallel.share_weights(head)
+    return gain
+
+
+@torch.no_grad()
+def read(reader: Reader | None, data: EncodedSet) -> EncodedSet:
+    """With the reader's logits for the classifier's."""
+    if reader is None:
+        return data
+    parts = torch.arange(len(data.labels), device="cpu").split(READ_ROWS)
+    logits = [reader(inputs(data, reader.taps, rows), data.logits[0, rows]) for rows in parts]
+    return replace(data, logits=torch.cat(logits).cpu()[None])

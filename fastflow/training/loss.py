@@ -28,6 +28,17 @@ def head_loss(
     head: Head, features: Tensor, logits: Tensor, labels: Tensor, corruption: Corruption
 ) -> Tensor:
     """The cross-entropy of z if the head is anchored, and else the squared error of net."""
+    output, target = head_output(head, features, logits, labels, corruption)
+    if head.method.anchored:
+        return cross_entropy(head.space, output, labels)
+    known = head.space.per_column(labels.to(output.device) >= 0)
+    return ((output - target).square() * known).mean(dim=1)
+
+
+def head_output(
+    head: Head, features: Tensor, logits: Tensor, labels: Tensor, corruption: Corruption
+) -> tuple[Tensor, Tensor]:
+    """z if the head is anchored and else net, at a point on each path, and net's target there."""
     space, method = head.space, head.method
     features, logits, quantiles, noise, exponentials = (
         tensor.to(head.temperature) for tensor in (features, logits, *corruption)
@@ -41,8 +52,8 @@ def head_loss(
     x, target = method.corrupt(prototype, level, noise.transpose(0, 1))
     net = head(x, level, features, log_prior.exp())
     if not method.anchored:
-        return ((net - target).square() * space.per_column(labels >= 0)).mean(dim=1)
-    return cross_entropy(space, log_prior + method.evidence(level) * space.spread(x) + net, labels)
+        return net, target
+    return log_prior + method.evidence(level) * space.spread(x) + net, target
 
 
 def cross_entropy(space: Space, logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:

@@ -3,17 +3,20 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import linear
 
-from fastflow.common.tensors import slices
 from fastflow.head.space import Space
 from fastflow.inference.encoded import EncodedSet
 from fastflow.model.model import Model
 from fastflow.training import parallel
+from fastflow.training.design import Design, Scaling, all_rows
 from fastflow.training.features import check_encoded
 from fastflow.training.loss import cross_entropy
+from fastflow.training.ridge import Ridge
 
 RIDGES = (1e-1, 1e-2, 1e-3, 1e-4)  # penalties on standardised features, of which val picks one
+TOLERANCE = 1e-6
 
 
 def train_probe(model: Model, train: EncodedSet, val: EncodedSet) -> tuple[EncodedSet, EncodedSet]:
@@ -34,47 +37,30 @@ def train_probe(model: Model, train: EncodedSet, val: EncodedSet) -> tuple[Encod
     weight, bias = fit_linear(model.space, train, val, model.device)
     layer.load_state_dict({"weight": weight.view_as(layer.get_parameter("weight")), "bias": bias})
     parallel.share_weights(layer)
+    model.head.forget_reader()
     return with_logits(train, weight, bias), with_logits(val, weight, bias)
 
 
 def with_logits(data: EncodedSet, weight: Tensor, bias: Tensor) -> EncodedSet:
-    return replace(data, logits=data.features @ weight.T + bias)
+    return replace(data, logits=linear(data.features, weight, bias))
 
 
 def fit_linear(
     space: Space, train: EncodedSet, val: EncodedSet, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of a softmax regression on the features."""
-    features = train.features.flatten(0, 1)
-    labels = train.labels.repeat(len(train.features), 1)
-    shares = train.shares().repeat(len(train.features)).to(device) / len(labels)
-    mean = features.mean(dim=0)
-    deviation = features.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-12)
-    probe = nn.utils.skip_init(nn.Linear, features.shape[1], space.width).to(device)
-    for parameter in probe.parameters():
-        nn.init.zeros_(parameter)
-
-    def logits(rows: Tensor) -> Tensor:
-        return probe(((rows - mean) / deviation).to(device))
-
-    def fit(ridge: float) -> tuple[float, Tensor, Tensor]:
-        def closure() -> Tensor:
-            probe.zero_grad()
-            total = ridge / 2 * probe.get_parameter("weight").square().sum()
-            total.backward()
-            for part in slices(len(features), 65536):
-                loss = cross_entropy(space, logits(features[part]), labels[part]) @ shares[part]
-                loss.backward()
-                total = total.detach() + loss.detach()
-            return total
-
-        torch.optim.LBFGS(probe.parameters(), max_iter=100, line_search_fn="strong_wolfe").step(
-            closure
-        )
-        with torch.no_grad():
-            weight = probe.get_parameter("weight").cpu() / deviation
-            bias = probe.get_parameter("bias").cpu() - weight @ mean
-            losses = cross_entropy(space, logits(val.features[0]), val.labels).cpu()
-            return (losses * val.shares()).mean().item(), weight, bias
-
-    return min(map(fit, RIDGES), key=lambda fitted: fitted[0])[1:]
+    rows, width = all_rows(train), train.features.shape[2]
+    variance, mean = torch.var_mean(train.features.flatten(0, 1), dim=0, correction=0)
+    scaling = Scaling(mean, variance.sum().sqrt().clamp(min=1e-12))
+    ridge = Ridge(space, Design(train, (), scaling, rows, device), tolerance=TOLERANCE)
+    found = []
+    for penalty in RIDGES:
+        (weight,), (bias,) = ridge.fit(penalty * len(space.sizes) / width)
+        weight = weight.cpu() / scaling.deviation
+        bias = bias.cpu() - weight @ mean
+        losses = cross_entropy(space, val.features[0] @ weight.T + bias, val.labels)
+        found.append(((losses * val.shares()).mean().item(), weight, bias))
+        if found[-1][0] > found[0][0]:
+            break
+        found = found[-1:]
+    return found[0][1:]

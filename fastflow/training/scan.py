@@ -23,12 +23,14 @@ def scan(model: Model, data: LabelledImages, settings: Settings) -> tuple[Tensor
     return digests, labels
 
 
-def scan_both(model: Model, train: LabelledImages, val: LabelledImages, settings: Settings) -> str:
-    """Check both sets, and return a digest of all their images and labels."""
+def scan_both(
+    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
+) -> tuple[str, list[int]]:
+    """Check both sets. Returns a digest of all their images and labels, and their sizes."""
     scans = [scan(model, data, settings) for data in (train, val)]
     check_held_out(model, scans[0][0], scans[1][0])
     parts = [tensor.numpy().tobytes() for pair in scans for tensor in pair]
-    return hashlib.sha1(b"/".join(parts)).hexdigest()
+    return hashlib.sha1(b"/".join(parts)).hexdigest(), [len(labels) for _, labels in scans]
 
 
 def check_held_out(model: Model, train: Tensor, val: Tensor) -> None:

@@ -52,10 +52,8 @@ class Selection:
             scaled = data.logits[0] / model.space.per_column(head.temperature.cpu())
             return cross_entropy(model.space, scaled, data.labels).mean().item(), head
         # The classifier may gain from a step at which the head has already overfitted.
-        untrained = Head(head.feature_width, head.space, head.method, model.conditioning).eval()
-        untrained.to(model.device).temperature.copy_(head.temperature)
         validation = Validation(head, data, self.settings.seed)
-        scored = [(validation.loss(h), h) for h in (head, untrained)]
+        scored = [(validation.loss(h), h) for h in (head, head.blank())]
         return min(scored, key=lambda pair: pair[0])
 
     def _encode(self, model: Model, mirrored: bool = False) -> EncodedSet:

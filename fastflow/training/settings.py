@@ -45,7 +45,7 @@ class Settings:
 
     augment: str = "standard"
     flip: bool | None = None
-    views: int = 4
+    views: int | None = None
 
     classifier_lr: float | None = None
     smoothing: float = 0.05
@@ -97,12 +97,15 @@ class Settings:
 
 
 def idle_options(
-    options: Mapping[str, Any], train_classifier: bool, finetune: str | None, probes: bool
+    options: Mapping[str, Any], train_classifier: bool, finetune: str | None, caches: bool
 ) -> Iterator[tuple[str, str]]:
-    """Each of `fit`'s options that would have no effect, and why. `probes` if it fits a probe."""
+    """Each of `fit`'s options that would have no effect, and why.
+
+    `caches` is whether a probe or a reader is fitted, which need features even beside fine-tuning.
+    """
     # Turning off what would not run anyway gets what it asks for.
     given = {name for name, value in options.items() if value is not None and value is not False}
-    trains, caches = train_classifier or bool(finetune), probes or not finetune
+    trains, caches = train_classifier or bool(finetune), caches or not finetune
     plain, one_view = options.get("augment") == "none", options.get("views") == 1 and not trains
     rules = [
         (["classifier_epochs"], not train_classifier, "without train_classifier"),
@@ -114,7 +117,7 @@ def idle_options(
             not trains,
             "on a classifier that is frozen or only probed",
         ),
-        (["views"], not caches, "with finetune, which caches no features"),
+        (["views"], not caches, "with finetune and no reader, as nothing is cached"),
         (["views"], plain and options.get("views") != 1, "with no augmentation"),
         (["flip"], plain, "with no augmentation"),
         (["flip"], one_view, "with one view of each image"),

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+from torch import Tensor
+
 from fastflow.classifier.encoders import Probed
+from fastflow.head.reader import Tap
 from fastflow.inference.encoded import EncodedSet
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.model.model import Model
 from fastflow.training import lora
+from fastflow.training.budget import affordable, taps_of, views_for
 from fastflow.training.checkpoint import Checkpoint
 from fastflow.training.features import check_encoded, encode
 from fastflow.training.objective import default_rate
@@ -23,18 +27,31 @@ FINETUNE_RATE = 0.3  # of the rate at which the classifier would be trained in t
 
 
 def cache_features(
-    model: Model, train: LabelledImages, val: LabelledImages, settings: Settings
+    model: Model,
+    train: LabelledImages,
+    val: LabelledImages,
+    settings: Settings,
+    *,
+    tapped: bool = True,
 ) -> tuple[EncodedSet, EncodedSet]:
     """The frozen classifier's view of both sets. It is the slow part, and so the checkpoint."""
-    data = scan_both(model, train, val, settings)
+    data, (images, val_images) = scan_both(model, train, val, settings)
+    taps: tuple[Tap, ...] = ()
+    views = views_for(settings)
+    if tapped and model.taps is not None:
+        taps, views = affordable(model, taps_of(model, val), images, val_images, settings)
     probe = model.last_layer if isinstance(model.classifier, Probed) else None
-    checkpoint = Checkpoint(model, settings, probe, stage="features", data=data)
-    encoded_val = encode(model, val, settings)
-    check_encoded(model, "val", encoded_val)
+    settled = replace(settings, views=views)
+    checkpoint = Checkpoint(model, settled, probe, stage="features", data=data, taps=model.taps)
     if saved := checkpoint.read():
-        return EncodedSet(**saved[0]["train"]), encoded_val
-    encoded = encode(model, train, settings, augmented=True, progress=True)
-    checkpoint.write({"train": {k: t for k, t in vars(encoded).items() if t is not None}}, {})
+        taps = tuple(Tap(*fields) for fields in saved[1].get("taps", ()))
+    encoded_val = encode(model, val, settings, taps=taps)
+    check_encoded(model, "val", encoded_val)
+    if saved:
+        return EncodedSet(**saved[0]["train"], taps=taps), encoded_val
+    encoded = encode(model, train, settings, taps=taps, views=views, progress=True)
+    tensors = {name: value for name, value in vars(encoded).items() if isinstance(value, Tensor)}
+    checkpoint.write({"train": tensors}, {"taps": taps})
     return encoded, encoded_val
 
 
@@ -54,7 +71,7 @@ def finetune_classifier(
         if isinstance(classifier, Probed) and not classifier.probe.weight.any():
             # The encoder would otherwise bend to a last layer that is still wrong.
             unsaved = replace(settings, checkpoint=None)
-            train_probe(tuned, *cache_features(tuned, train, val, unsaved))
+            train_probe(tuned, *cache_features(tuned, train, val, unsaved, tapped=False))
         classifier.requires_grad_(True)
         default = lora.LEARNING_RATE if adapters else FINETUNE_RATE * default_rate(classifier)
         with lora.adapters(tuned, settings) if adapters else nullcontext():
@@ -78,6 +95,7 @@ def train_classifier(
 def training_a_copy(model: Model) -> Iterator[Model]:
     """The model takes the copy's weights if the block succeeds. The user's module never changes."""
     copied = copy.deepcopy(model)
+    copied.head.forget_reader()
     yield copied
     model.classifier, model.head = copied.classifier, copied.head
     model.seen, model.calibration = copied.seen, None

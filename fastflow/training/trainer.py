@@ -56,7 +56,7 @@ class Trainer:
             raise ValueError(
                 "training a classifier needs indexable data, with at least two images a process"
             )
-        data = scan_both(model, train, val, settings)
+        data, _ = scan_both(model, train, val, settings)
         self.checkpoint = Checkpoint(
             model,
             settings,

@@ -21,7 +21,7 @@ from fastflow.bulk import answers as bulk_answers
 from fastflow.bulk import cluster
 from fastflow.common import weight_cache
 from tests.bulk.loopback import ISOLATED, run_isolated
-from tests.heads import random_inputs, randomise
+from tests.heads import add_reader, random_inputs, randomise
 from tests.models import PREPROCESS, tiny_model
 
 ray = pytest.importorskip("ray")
@@ -66,6 +66,7 @@ def job(photos, tmp_path_factory):
     torch.manual_seed(0)
     classifier = timm.create_model("test_resnet", num_classes=2)
     model = randomise(fastflow.Model(classifier, ["=blue", "007"], preprocess=PREPROCESS))
+    assert add_reader(model).head.taps
     data = *random_inputs(model, 200), torch.arange(200) % 2
     fastflow.calibrate(model, data, coverage=0.9, solver="heun", steps=2, progress=False)
     model.save(root / "model")

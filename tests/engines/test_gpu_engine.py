@@ -18,7 +18,7 @@ from fastflow.engines.cudnn.stem import Stem
 from fastflow.engines.torch import TorchEngine, holds_in_half
 from fastflow.inference import pipeline
 from fastflow.inference.job import Job
-from tests.heads import randomise
+from tests.heads import add_reader, randomise
 from tests.models import PREPROCESS, TinyNet
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -117,6 +117,16 @@ class Residual(nn.Module):
         y = self.shared(x)
         x = (self.last(y.relu()) + y.mean(dim=(2, 3), keepdim=True)).relu()
         return self.fc(x.view(x.shape[0], -1))
+
+
+def test_the_reader_replays_in_the_graph_and_follows_an_edit():
+    model, images = add_reader(wrap(Residual())), pixels(5)
+    assert model.head.taps and fastflow.optimize(model) == "cudnn"
+    close(before := fastflow.sample(model, images), model, images)
+    with torch.no_grad():
+        model.head.reader.biases[0][0] += 1
+    close(after := fastflow.sample(model, images), model, images)
+    assert after.engine == "cudnn" and (after.probs - before.probs).abs().max() > 0.05
 
 
 def test_patterns_fuse_and_the_rest_runs_through_torch():

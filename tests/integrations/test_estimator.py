@@ -18,7 +18,7 @@ def test_the_head_learns_what_a_line_cannot():
     X, y = make_circles(600, noise=0.08, factor=0.4, random_state=0)
     names = np.array(["outer", "inner"])[y]
     fitted = FlowClassifier(max_iter=200).fit(X[:400], names[:400])
-    assert fitted.report_.improved and fitted.score(X[400:], names[400:]) > 0.95
+    assert "MLP" in fitted.report_.reader and fitted.score(X[400:], names[400:]) > 0.95
     result = fitted.sample(X[400:410], 20, solver="heun")
     assert fitted.classes_[result.votes.argmax(dim=1)].tolist() == names[400:410].tolist()
 

@@ -120,7 +120,7 @@ def test_a_checkpoint_resumes_without_an_option_that_did_nothing(
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "upgrade fastflow"), ({"run": None}, "damaged"), ({}, "damaged")],
+    [({"format_version": 3}, "upgrade fastflow"), ({"run": None}, "damaged"), ({}, "damaged")],
 )
 def test_a_newer_or_damaged_checkpoint_is_refused_by_name(folder, tmp_path, change, message):
     with safetensors.safe_open(folder / "classifier.safetensors", "pt") as file:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 import fastflow
+from fastflow.classifier.probing import IMAGES as PROBES
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.images import read_batch
 from fastflow.inputs.indices import index_labels
@@ -38,8 +39,8 @@ def head(**options):
 
 @pytest.mark.parametrize("method", ["ccfm", "vp", "ve", "edm"])
 @pytest.mark.parametrize("anchored", [True, False])
-def test_the_head_learns_a_signal_that_is_only_in_the_features(method, anchored):
-    model = head(method=method, anchored=anchored)
+def test_the_unet_learns_a_signal_that_is_only_in_the_features(method, anchored):
+    model = head(method=method, anchored=anchored, taps=None)
     train, val, test = map(only_in_features, (4000, 500, 500))
     report = fastflow.fit_features(
         model, train, val, steps=300 if anchored else 600, lr=1e-3, progress=False
@@ -81,7 +82,7 @@ def test_the_seed_decides_the_weights():
     train, val = only_in_features(2000), only_in_features(100)
 
     def weights(seed):
-        model = head()
+        model = head(taps=None)
         fastflow.fit_features(
             model, train, val, seed=seed, **QUICK | {"steps": 50, "lr": 3e-3, "batch_size": 128}
         )
@@ -140,7 +141,7 @@ def test_views_are_cached_so_the_classifier_runs_once_for_each(photos):
     model, seen = colour_model(), []
     model.classifier.body.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
     fastflow.fit(model, photos / "train", photos / "val", views=3, **QUICK)
-    assert len(torch.cat(seen)) == len(torch.cat(seen).unique(dim=0)) == 3 * 65 + 24
+    assert len(torch.cat(seen)) == len(torch.cat(seen).unique(dim=0)) == 3 * 65 + 24 + PROBES
 
 
 def test_val_must_be_held_out(photos):

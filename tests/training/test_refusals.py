@@ -36,7 +36,7 @@ from tests.predictions import predictions
 )
 def test_fit(photos, options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}.* has no effect"):
-        fastflow.fit(tiny_model(), photos / "train", photos / "val", **options)
+        fastflow.fit(tiny_model(taps=None), photos / "train", photos / "val", **options)
 
 
 @pytest.mark.parametrize(

@@ -50,13 +50,18 @@ def _worth_it(graph: Any) -> list[str]:
     """Products with weights, and what lies between them in a ReLU network.
 
     A transformer's residual stream has outliers that 8 bits cannot hold, and the last layer is
-    too small to matter.
+    too small to matter. What only pools the taps stays in float32.
     """
+    needed = {"logits"}
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(node.input)
     weights = {tensor.name for tensor in graph.initializer}
     rectified = {node.input[0] for node in graph.node if node.op_type == "Relu"}
     return [
         node.name
         for node in graph.node
+        if node.output[0] in needed
         if node.op_type in ("Conv", "Relu", "Clip", "MaxPool", "Concat")
         or (node.op_type == "MatMul" and node.input[1] in weights)
         or (node.op_type == "Add" and node.output[0] in rectified)

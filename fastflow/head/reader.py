@@ -1,0 +1,100 @@
+"""The reader: turns an image's features, taps and logits into the logits of the UNet's anchor."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Of a layer's output: N is the batch, C the channels, H and W a map's sides, and T the tokens.
+AXES = ("NC", "NCHW", "NHWC", "NTC", "NCT", "TNC")
+GRIDS = (1, 2, 4)
+
+
+class Tap(NamedTuple):
+    """The output of one of the classifier's layers, averaged over the cells of a square grid.
+
+    It is pooled to the `fine` grid, on which `fit` cached it, and from there to its own.
+    """
+
+    layer: str
+    call: int  # of a layer that runs several times
+    axes: str
+    channels: int
+    fine: int
+    grid: int
+
+    @property
+    def width(self) -> int:
+        return self.channels * self.grid**2
+
+    def __str__(self) -> str:
+        return f"{self.layer} ({self.grid}×{self.grid})"
+
+
+class Reader(nn.Module):
+    """gain·logits + scale·layers(standardised inputs), in the units of the classifier's logits.
+
+    The inputs are the features and then each tap. The layers are one linear layer, or two around
+    a SiLU if there are `hidden` units. A new reader leaves the logits as they are.
+    """
+
+    layout: Tensor
+    mean: Tensor
+    deviation: Tensor
+    gain: Tensor
+    scale: Tensor
+
+    def __init__(self, features: int, taps: Sequence[Tap], outputs: int, hidden: int = 0) -> None:
+        super().__init__()
+        self.taps, self.hidden = tuple(taps), hidden
+        self.width = features + sum(tap.width for tap in taps)
+        sizes = [self.width, *[hidden] * bool(hidden), outputs]
+        with torch.inference_mode(False), torch.device("cpu"):
+            # A state dict holds tensors alone, and must say what its weights are for.
+            self.register_buffer("layout", torch.tensor([*json.dumps(self.taps).encode()]).byte())
+            self.register_buffer("mean", torch.zeros(self.width))
+            self.register_buffer("deviation", torch.ones(self.width))
+            self.register_buffer("gain", torch.ones(outputs))
+            self.register_buffer("scale", torch.zeros(outputs))
+            self.weights = nn.ParameterList(map(torch.zeros, sizes[1:], sizes))
+            self.biases = nn.ParameterList(map(torch.zeros, sizes[1:]))
+
+    @classmethod
+    def shaped_for(cls, state: Mapping[str, Tensor], features: int, outputs: int) -> "Reader":
+        """One that can load `state`, and is no larger."""
+        listed = json.loads(bytes(state["layout"].tolist()))
+        taps = [Tap(*fields) for fields in listed]
+        for tap in taps:
+            typed = list(map(type, tap)) == [str, int, str, int, int, int]
+            if not (typed and tap.axes in AXES and tap.channels > 0 and {*tap[4:]} <= {*GRIDS}):
+                raise ValueError(f"the reader has a tap that cannot be read: {list(tap)!r:.120}")
+        hidden = len(state["weights.0"]) if "weights.1" in state else 0
+        width = features + sum(tap.width for tap in taps)
+        if state["weights.0"].shape != (hidden or outputs, width):
+            raise ValueError("the reader's weights do not fit its taps, features and classes")
+        if hidden and state["weights.1"].shape != (outputs, hidden):
+            raise ValueError("the reader's weights do not fit its classes")
+        return cls(features, taps, outputs, hidden)
+
+    def forward(self, inputs: Tensor, logits: Tensor) -> Tensor:
+        mean = self.mean
+        # In float64 a row's logits round to the same float32 numbers in any batch.
+        exact = mean.dtype is torch.float64 or (inputs.dtype is torch.float64 and mean.is_cpu)
+        dtype = torch.float64 if exact else torch.float32
+        with torch.autocast(mean.device.type, enabled=False):
+            standard = (inputs.to(mean.device, dtype) - mean) / self.deviation
+            found = run_layers(standard, list(self.weights), list(self.biases))
+            return torch.addcmul(logits.to(mean.device, dtype) * self.gain, found, self.scale)
+
+    def extra_repr(self) -> str:
+        kind = f"an MLP with {self.hidden} hidden units" if self.hidden else "linear"
+        return f"{kind}, on {', '.join(['the features', *map(str, self.taps)])}"
+
+
+def run_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
+    for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        x = functional.linear(functional.silu(x) if i else x, weight.to(x.dtype), bias.to(x.dtype))
+    return x
