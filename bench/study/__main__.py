@@ -1,4 +1,4 @@
-"""The paper's tables 4 to 6 and its ablations, on FairFace. Run it again to resume."""
+"""What each part of the head adds, and the paper's tables 4 to 6. Run it again to resume."""
 
 import argparse
 import tarfile
@@ -7,36 +7,41 @@ from pathlib import Path
 import torch
 
 from bench.study.runs import SCALES, Seed
+from bench.study.tasks import TASKS
 
-SEEDS = 3
+PARTS = ("ladder", "paper")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
     add = parser.add_argument
-    add("data", type=Path, help="a folder or .tar.gz with train.csv, val.csv and test.csv")
+    add("data", type=Path, help="a folder or .tar.gz, as docs/study.md describes for each task")
+    add("--task", choices=TASKS, default="fairface", help="default: %(default)s")
+    add("--part", choices=PARTS, default="ladder", help="default: %(default)s")
     add("--out", type=Path, default=Path("build/study"), help="default: %(default)s")
     add("--scale", choices=SCALES, help="default: full with a GPU, and small without")
-    add("--seed", type=int, choices=range(SEEDS), help="train only this one, and write no report")
+    add("--seeds", type=int, default=3, help="default: %(default)s")
+    add("--seed", type=int, help="train only this one, and write no report")
     args = parser.parse_args()
+    if args.part == "paper" and args.task != "fairface":
+        parser.error("the paper's tables 4 to 6 are on fairface")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     scale = args.scale or ("full" if device == "cuda" else "small")
-    out, data = args.out / scale, args.data
+    out, data = args.out / scale / args.task, args.data
     out.mkdir(parents=True, exist_ok=True)
     if data.is_file():
         with tarfile.open(data) as archive:
-            archive.extractall(data := args.out / "data", filter="data")
-    tables = sorted(data.rglob("train.csv"))
-    if not tables:
-        parser.error(f"{args.data} holds no train.csv")
-    for seed in range(SEEDS) if args.seed is None else [args.seed]:
-        Seed(tables[0].parent, out, SCALES[scale], seed, device).run()
+            archive.extractall(data := args.out / "data" / args.task, filter="data")
+    task = TASKS[args.task](data)
+    for seed in range(args.seeds) if args.seed is None else [args.seed]:
+        runs = Seed(task, out, SCALES[scale], seed, device)
+        (runs.run_ladder if args.part == "ladder" else runs.run_paper)()
     if args.seed is None:
-        from bench.study.report import report
+        from bench.study.report import ladder_report, paper_report
 
-        text = report(tables[0].with_name("test.csv"), out, SCALES[scale], SEEDS)
-        (out / "report.md").write_text(text)
+        report = ladder_report if args.part == "ladder" else paper_report
+        (out / f"{args.part}.md").write_text(text := report(task, out, SCALES[scale], args.seeds))
         print(text)
 
 

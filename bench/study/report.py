@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from bench.study.runs import CLASSES, FROZEN, MC_PASSES, TUNED, Scale, load_runs, probabilities
+from bench.study.ladder import STEPS
+from bench.study.runs import FROZEN, MC_PASSES, TUNED, Scale, load_runs, probabilities
+from bench.study.tasks import Task
 from bench.tables import markdown
 from fastflow.audit.bootstrap import Bootstrap, interval
 from fastflow.audit.findings import TITLES, number
@@ -15,34 +16,63 @@ from fastflow.audit.tally import Predictions
 METRICS = ("accuracy", "std", "ser", "parity", "min_group_accuracy", "max_group_accuracy", "aurc")
 COMPARED = ("accuracy", "min_group_accuracy", "aurc")
 
+Scores = dict[str, np.ndarray]  # [seeds, resamples] for each metric
 
-def report(test: Path, out: Path, scale: Scale, seeds: int) -> str:
-    table = pd.read_csv(test)
-    truth = table["gender"].map(CLASSES["gender"].index).to_numpy()
-    groups = Groups({name: list(table[name]) for name in ("race", "gender")}, len(truth), "gender")
+
+def scores_of(task: Task, probs: np.ndarray) -> Scores:
+    """The mean over the attributes. Every call takes the same resamples."""
+    table, found = task.tables["test"], []
+    for i, (attribute, classes) in enumerate(task.classes.items()):
+        truth = table[attribute].map(classes.index).to_numpy()
+        groups = Groups({name: list(table[name]) for name in task.groups}, len(truth), attribute)
+        systems = {str(seed): Predictions.from_probs(truth, p[i]) for seed, p in enumerate(probs)}
+        found.append(Bootstrap(systems, groups, 1, 1000, 0).summary(groups.finest).values())
+    return {m: np.mean([[one[m] for one in own] for own in found], axis=0) for m in METRICS}
+
+
+def spread(scores: Scores, metrics: tuple[str, ...] = METRICS) -> list[str]:
+    first = {metric: scores[metric][:, 0] for metric in metrics}
+    return [
+        number(m, s.mean()) + (f" ± {number(m, s.std(ddof=1))}" if len(s) > 1 else "")
+        for m, s in first.items()
+    ]
+
+
+def paired(scores: Scores, over: Scores) -> list[str]:
+    differences = {m: (scores[m] - over[m]).mean(axis=0) for m in COMPARED}
+    cells = ([number(m, v, True) for v in interval(d)] for m, d in differences.items())
+    return ["{} ({} to {})".format(*cell) for cell in cells]
+
+
+def ladder_report(task: Task, out: Path, scale: Scale, seeds: int) -> str:
+    rows, gains, reads = [], [], []
+    titles = [TITLES[metric] for metric in COMPARED]
+    for kind in ("probed", "fine-tuned"):
+        runs = load_runs(out, f"{kind} ladder", seeds)
+        steps = {step: [run[step] for run in runs] for step in STEPS}
+        scores = {step: scores_of(task, probabilities(own)) for step, own in steps.items()}
+        for step, own in steps.items():
+            path = f"{np.mean([one['path'] for one in own]):.4f}" if "path" in own[0] else ""
+            kept = f"{sum(one['kept'] for one in own)} of {seeds}" if "kept" in own[0] else ""
+            rows.append([kind, step, *spread(scores[step], COMPARED), path, kept])
+        for over in ("classifier", "logistic regression"):
+            gains.append([kind, over, *paired(scores[STEPS[-1]], scores[over])])
+        reads += [f"- {kind}: {one['reads']}" for one in steps["reader"]]
+    tables = [
+        markdown(["Classifier", "Answer of", *titles, "Path loss", "Kept"], rows),
+        markdown(["Classifier", "The head over", *titles], gains),
+    ]
+    return "\n\n".join([f"{scale}", *tables, "\n".join(reads)]) + "\n"
+
+
+def paper_report(task: Task, out: Path, scale: Scale, seeds: int) -> str:
     runs = {name: load_runs(out, name, seeds) for name in ("base", "mc dropout", *FROZEN, *TUNED)}
     probs = {name: probabilities(records) for name, records in runs.items()}
     probs["deep ensemble"] = probs["base"].mean(axis=0, keepdims=True)
-
-    def measure(own: np.ndarray) -> dict[str, np.ndarray]:
-        """[seeds, resamples] for each metric. Every call takes the same resamples."""
-        systems = {str(seed): Predictions.from_probs(truth, p) for seed, p in enumerate(own)}
-        found = Bootstrap(systems, groups, 1, 1000, 0).summary(groups.finest).values()
-        return {metric: np.stack([one[metric] for one in found]) for metric in METRICS}
-
-    def spread(scores: dict[str, np.ndarray]) -> list[str]:
-        return [
-            number(m, s[:, 0].mean())
-            + (f" ± {number(m, s[:, 0].std(ddof=1))}" if len(s) > 1 else "")
-            for m, s in scores.items()
-        ]
-
-    scores = {name: measure(own) for name, own in probs.items()}
+    scores = {name: scores_of(task, own) for name, own in probs.items()}
 
     def gain(name: str, over: str) -> list[str]:
-        differences = {m: (scores[name][m] - scores[over][m]).mean(axis=0) for m in COMPARED}
-        cells = ([number(m, v, True) for v in interval(d)] for m, d in differences.items())
-        return [name, over, *("{} ({} to {})".format(*cell) for cell in cells)]
+        return [name, over, *paired(scores[name], scores[over])]
 
     def trained(name: str) -> list[str]:
         headless = name in ("base", "control")
@@ -55,7 +85,9 @@ def report(test: Path, out: Path, scale: Scale, seeds: int) -> str:
         for solver in ("heun", "dopri5"):
             records = [run[solver] for run in runs[name]]
             nfe = str(max(record["nfe"] for record in records))
-            solvers.append([f"{name}, {solver}", nfe, *spread(measure(probabilities(records)))])
+            solvers.append(
+                [f"{name}, {solver}", nfe, *spread(scores_of(task, probabilities(records)))]
+            )
     costs = {"base": (1, 1), "mc dropout": (1, MC_PASSES), "deep ensemble": (seeds, seeds)}
     costs["frozen ccfm"] = (1, 1)
     titles = [TITLES[metric] for metric in METRICS]

@@ -13,6 +13,8 @@ import timm
 import torch
 
 import fastflow
+from bench.study.ladder import climb
+from bench.study.tasks import SPLITS, Task
 from fastflow.classifier.preprocessing import from_timm
 from fastflow.common.files import atomic
 from fastflow.inference.batches import in_order
@@ -20,12 +22,12 @@ from fastflow.inputs.datasets import LabelledImages
 from fastflow.training.features import encode
 from fastflow.training.head_trainer import train_head
 from fastflow.training.objective import default_rate, mixed_precision
+from fastflow.training.probe import train_probe
 from fastflow.training.settings import Settings
 from fastflow.training.stages import cache_features, finetune_classifier, train_classifier
 from fastflow.training.trainer import Trainer
 
 BACKBONE = "resnet18.a1_in1k"
-CLASSES = {"gender": ["Female", "Male"]}
 METHODS = ("ccfm", "vp", "ve", "edm")
 RATES = (0.1, 0.3, 1.0)  # for fine-tuning, as shares of the base's rate. val picks one.
 MC_PASSES = 10
@@ -53,15 +55,21 @@ SCALES = {"full": Scale(112, 40, 10, 100), "small": Scale(64, 12, 2, 15)}
 
 
 class Seed:
-    """All runs of one seed. They share its base classifier."""
+    """All runs of one task and seed. They share its base classifier."""
 
-    def __init__(self, data: Path, out: Path, scale: Scale, seed: int, device: str):
-        self.data, self.out, self.scale, self.seed, self.device = data, out, scale, seed, device
-        self.sets = [LabelledImages(data / f"{s}.csv", CLASSES) for s in ("train", "val", "test")]
+    def __init__(self, task: Task, out: Path, scale: Scale, seed: int, device: str):
+        self.task, self.out, self.scale, self.seed, self.device = task, out, scale, seed, device
+        self.sets = [LabelledImages(task.tables[split], task.classes) for split in SPLITS]
         self.settings = Settings(seed=seed, flip=True, progress=False)
         self.preprocess = from_timm(timm.get_pretrained_cfg(BACKBONE).to_dict(), scale.size)
 
-    def run(self) -> None:
+    def run_ladder(self) -> None:
+        self.once("base", self.base_run)
+        self.once("probed ladder", lambda: self.ladder(probed=True))
+        self.once("fine-tuned ladder", lambda: self.ladder(probed=False))
+
+    def run_paper(self) -> None:
+        """Its method has no reader."""
         self.once("base", self.base_run)
         self.once("mc dropout", self.mc_dropout)
         for name in TUNED:
@@ -81,24 +89,34 @@ class Seed:
 
     def new_classifier(self, pretrained: bool):
         torch.manual_seed(self.seed)
+        outputs = 2 * len(self.task.classes)
         return timm.create_model(
-            BACKBONE, pretrained, num_classes=2, drop_rate=0.2, drop_path_rate=0.1
+            BACKBONE, pretrained, num_classes=outputs, drop_rate=0.2, drop_path_rate=0.1
         )
 
     def model(self, classifier=None, **options):
         if classifier is None:
             saved = self.out / f"base-model.{self.seed}"
             classifier = fastflow.load(saved, self.new_classifier(False)).classifier
-        return fastflow.Model(classifier, CLASSES, preprocess=self.preprocess, **options).to(
-            self.device
-        )
+        options = {"taps": None} | options
+        model = fastflow.Model(classifier, self.task.classes, preprocess=self.preprocess, **options)
+        return model.to(self.device)
 
     def base_run(self) -> dict:
         model = self.model(self.new_classifier(True))
-        settings = replace(self.settings, epochs=self.scale.base_epochs)
+        settings = replace(self.settings, epochs=round(self.scale.base_epochs * self.task.epochs))
         selection = train_classifier(model, *self.sets[:2], settings)
         model.save(self.out / f"base-model.{self.seed}", overwrite=True)
         return {"losses": selection.losses, "step_ratio": self.step_ratio(), **self.test(model)}
+
+    def ladder(self, probed: bool) -> dict:
+        """On the base, or on a linear probe of the classifier that the base started from."""
+        model = self.model(self.new_classifier(True) if probed else None, taps="auto")
+        train, val = cache_features(model, *self.sets[:2], self.settings)
+        if probed:
+            train, val = train_probe(model, train, val)
+        test = encode(model, self.sets[2], self.settings, taps=train.taps)
+        return climb(model, train, val, test, self.settings)
 
     def step_ratio(self) -> float:
         """A joint training step's time over the classifier's own."""
@@ -118,7 +136,7 @@ class Seed:
     @cached_property
     def rate(self) -> float:
         """The fine-tuning rate that gives the first seed's control its best validation loss."""
-        first = Seed(self.data, self.out, self.scale, 0, self.device) if self.seed else self
+        first = Seed(self.task, self.out, self.scale, 0, self.device) if self.seed else self
         first.once("base", first.base_run)
 
         def attempt(share):
@@ -164,13 +182,13 @@ class Seed:
         # An anchored head's probabilities come from its first evaluation, whatever follows it.
         quick = {"solver": "euler", "steps": 1} if model.method.anchored else {}
         record = {
-            "probs": sample(**quick).probs[:, 1],
+            "probs": sample(**quick).probs[:, 1::2],
             "trained": bool(model.head.out.weight.any()),
         }
         if solvers:
             for solver, n in (("heun", 100), ("dopri5", self.scale.dopri5_draws)):
                 result = sample(solver=solver, n=n)
-                record[solver] = {"probs": result.votes[:, 1], "nfe": result.nfe}
+                record[solver] = {"probs": result.votes[:, 1::2], "nfe": result.nfe}
         return record
 
     @torch.no_grad()
@@ -186,7 +204,7 @@ class Seed:
             images = model.prepare(pixels)
             with mixed_precision(model.device, self.settings):
                 passes = [classifier(images).float().softmax(dim=1) for _ in range(MC_PASSES)]
-            probs.append(torch.stack(passes).mean(dim=0)[:, 1])
+            probs.append(torch.stack(passes).mean(dim=0)[:, 1::2])
         return {"probs": torch.cat(probs)}
 
 
@@ -195,6 +213,6 @@ def load_runs(out: Path, name: str, seeds: int) -> list[dict]:
 
 
 def probabilities(records: list[dict]) -> np.ndarray:
-    """[seeds, images, 2]."""
-    male = np.array([record["probs"] for record in records])
-    return np.stack([1 - male, male], axis=-1)
+    """[seeds, attributes, images, 2]."""
+    second = np.array([record["probs"] for record in records]).swapaxes(1, 2)
+    return np.stack([1 - second, second], axis=-1)
