@@ -20,7 +20,7 @@ def add_reader(model: fastflow.Model) -> fastflow.Model:
     reader = Reader(model.head.feature_width, taps, model.space.width)
     generator = torch.Generator().manual_seed(0)
     reader.weights[0].data.normal_(std=reader.width**-0.5, generator=generator)
-    reader.scale.copy_(model.space.per_column(model.head.temperature))
+    reader.scale.fill_(1)
     model.head.reader = reader.to(model.device)
     return model
 

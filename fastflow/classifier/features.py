@@ -18,6 +18,7 @@ from fastflow.head.space import Space
 # whose activations then stay in its caches, and 256 of 224 px on an accelerator.
 CPU_BATCH_VALUES = 32 * 3 * 112 * 112
 GPU_BATCH_VALUES = 256 * 3 * 224 * 224
+MOST_EXTRA_TOKENS = 9  # a class token and eight registers
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -100,26 +101,32 @@ def first_tensor(output: Any) -> Tensor | None:
 def as_map(output: Tensor, axes: str, images: Sequence[int]) -> Tensor:
     """[images, channels, height, width], for a batch of that shape.
 
-    Tokens are laid out in the image's proportions. Those left over, such as a class token, are
-    taken to come first.
+    Tokens beside those of the patches, such as a class token, are taken to come first.
     """
     if axes == "NC":
         return output[:, :, None, None]
     if "T" not in axes:
         return output if axes == "NCHW" else output.permute(0, 3, 1, 2)
     tokens = output if axes == "NTC" else output.permute(*(axes.index(axis) for axis in "NTC"))
-    count, (height, width) = int(tokens.shape[1]), images[-2:] if len(images) == 4 else (1, 1)
+    count, sides = int(tokens.shape[1]), images[-2:] if len(images) == 4 else (1, 1)
+    rows, columns = _token_grid(count, *map(int, sides))
+    return tokens[:, count - rows * columns :].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+
+
+def _token_grid(count: int, height: int, width: int) -> tuple[int, int]:
+    """That of the smallest square patch which fits, or else one in the image's proportions."""
+    patch = 1
+    while (height // patch) * (width // patch) > count:
+        patch += 1
+    rows, columns = height // patch, width // patch
+    if max(count - MOST_EXTRA_TOKENS, 2) <= rows * columns:
+        return rows, columns
     rows = min(count, max(1, int(math.sqrt(count * height / width))))
-    return tokens[:, count % rows :].unflatten(1, (rows, count // rows)).permute(0, 3, 1, 2)
+    return rows, count // rows
 
 
-def pool_tap(output: Any, tap: Tap, images: Sequence[int]) -> Tensor:
+def pool_tap(tensor: Tensor, tap: Tap, images: Sequence[int]) -> Tensor:
     """[images, tap.width], with the channels outermost."""
-    tensor = first_tensor(output)
-    if tensor is None or tensor.ndim != len(tap.axes):
-        raise ValueError(f"the layer {tap.layer!r} no longer gives what the reader was fitted on")
-    # A ReLU may follow in place, and the backward pass needs what was pooled.
-    tensor = tensor.clone() if tensor.requires_grad or tap.axes == "NC" else tensor
     return coarsen(_to_grid(as_map(tensor, tap.axes, images), tap.fine), tap)
 
 

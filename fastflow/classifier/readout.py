@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastflow.classifier.features import pool, pool_tap, stand_in
-from fastflow.common.weights import OWN_FIELDS
+from fastflow.classifier.features import first_tensor, pool, pool_tap, stand_in
+from fastflow.common.weights import OWN_FIELDS, plain_name
 from fastflow.head.reader import Tap
 from fastflow.head.rows import Encoded
 
@@ -52,8 +52,12 @@ class Readout(NamedTuple):
         batch: Tensor,
         training: bool | None = False,
         taps: Sequence[Tap] = (),
+        skipped: Callable[[Tap], Tensor] | None = None,
     ) -> Encoded:
-        """The taps follow the features. With `training=None`, each module stays in its own mode."""
+        """The taps follow the features, and `skipped` stands in for one whose layer did not run.
+
+        With `training=None`, each of the classifier's modules stays in its own mode.
+        """
         # What each call of a layer gave: for each of the features, the taps and the logits.
         places: list[Features | Tap | Logits] = [*self.features, *taps, *self.logits]
         found: list[list[Any]] = [[] for _ in places]
@@ -66,8 +70,7 @@ class Readout(NamedTuple):
                     if isinstance(one, Features):
                         calls.append(pool(inputs[0] if one.at_input else output, one.channels_last))
                     elif isinstance(one, Tap):
-                        wanted = len(calls) == one.call
-                        calls.append(pool_tap(output, one, batch.shape) if wanted else None)
+                        calls.append(_keep(output, one, batch) if len(calls) == one.call else None)
                     else:
                         calls.append(output.clone())  # a sigmoid may follow in place
 
@@ -80,12 +83,30 @@ class Readout(NamedTuple):
             if isinstance(one, Logits) and one.layer is None:
                 parts.append(_follow(returned, one.path))
             elif len(calls) > max(one.call, 0):
-                parts.append(calls[one.call])
+                kept = calls[one.call]
+                if isinstance(one, Tap) and kept.requires_grad:
+                    kept = pool_tap(kept, one, batch.shape)
+                parts.append(kept)
+            elif isinstance(one, Tap) and skipped is not None:
+                parts.append(skipped(one).expand(batch.shape[0], -1))
             else:
-                option = "taps" if isinstance(one, Tap) else "feature_layer"
-                raise ValueError(f"the layer {one.layer!r} did not run: name another as {option}=")
+                remedy = (
+                    "fit with other taps="
+                    if isinstance(one, Tap)
+                    else "name another as feature_layer="
+                )
+                raise ValueError(f"the layer {one.layer!r} did not run: {remedy}")
         first = len(places) - len(self.logits)
         return Encoded(_side_by_side(parts[:first], batch), _side_by_side(parts[first:], batch))
+
+
+def _keep(output: Any, tap: Tap, batch: Tensor) -> Tensor:
+    """What has a gradient is pooled later: a checkpointed block must save the same on each pass."""
+    tensor = first_tensor(output)
+    if tensor is None or tensor.ndim != len(tap.axes):
+        raise ValueError(f"the layer {tap.layer!r} no longer gives what the reader was fitted on")
+    # A ReLU may follow in place.
+    return tensor.clone() if tensor.requires_grad else pool_tap(tensor, tap, batch.shape)
 
 
 def _side_by_side(parts: list[Tensor], batch: Tensor) -> Tensor:
@@ -128,7 +149,7 @@ def run_hooked(
         # One layout for every route, as it decides which convolution runs and so the rounding.
         # Not channels-last: a module that calls `view` would fail on it.
         batch = batch.contiguous()
-    layers = [(twin.get_submodule(name), hook) for name, hook in hooks.items()]
+    layers = [(twin.get_submodule(plain_name(name)), hook) for name, hook in hooks.items()]
     if not traced:
         for layer, hook in layers:
             # The tables that hold its hooks are the original's so far.

@@ -14,6 +14,7 @@ from fastflow.classifier.features import as_map, first_tensor
 from fastflow.classifier.probing import IMAGES, Follower
 from fastflow.classifier.readout import Hook, run_hooked
 from fastflow.common.labels import listed
+from fastflow.common.weights import plain_name
 from fastflow.head.reader import GRIDS, Tap
 
 AUTO_TAPS = 4
@@ -41,11 +42,17 @@ def check_layers(classifier: nn.Module | None, layers: Sequence[str]) -> None:
     if classifier is None or isinstance(classifier, OnnxClassifier):
         kind = "a head alone" if classifier is None else "a classifier that is a graph"
         raise ValueError(f"{kind} has no layers to tap: its reader has only the features")
-    names = [name for name, _ in classifier.named_modules(remove_duplicate=False) if name]
+    names = _layers(classifier, remove_duplicate=False)
     for layer in layers:
         if layer not in names:
             near = get_close_matches(layer, names, 5) or [name for name in names if "." not in name]
             raise ValueError(f"the classifier has no layer {layer!r} to tap: it has {listed(near)}")
+
+
+def _layers(classifier: nn.Module, remove_duplicate: bool = True) -> list[str]:
+    """By the names that they have without torch.compile's wrappers."""
+    names = (name for name, _ in classifier.named_modules(remove_duplicate=remove_duplicate))
+    return [plain_name(name) for name in names if name and not name.endswith("_orig_mod")]
 
 
 class _Timeline(Follower):
@@ -105,7 +112,7 @@ def find_taps(classifier: nn.Module, images: Tensor, layers: Sequence[str] | Non
         return hook
 
     found: list[tuple[str, int, type, int, Tensor, tuple[Any, ...]]] = []
-    names = [name for name, _ in classifier.named_modules() if name] if layers is None else layers
+    names = _layers(classifier) if layers is None else layers
     with timeline:
         run_hooked(classifier, images, {name: hook_for(name) for name in names})
     for layer, call, kind, time, tensor, inputs in found:

@@ -131,10 +131,11 @@ def _shape_reader(head: Head, state: dict[str, Tensor], prefix: str, *_: Any) ->
     """`fit` chooses a reader's shape, so a head takes that from the weights that it loads."""
     start = f"{prefix}reader."
     own = {name.removeprefix(start): t for name, t in state.items() if name.startswith(start)}
-    if "layout" in own:
+    if "_extra_state" in own:
         old, new = head.reader, Reader.shaped_for(own, head.feature_width, head.space.width)
         # An optimiser may hold the present one's weights.
         if old is None or (old.taps, old.hidden) != (new.taps, new.hidden):
+            new.requires_grad_(head.out.weight.requires_grad)
             head.reader = new.to(head.temperature).train(head.training)
     elif not own and f"{prefix}out.weight" in state:
         head.reader = None

@@ -35,17 +35,17 @@ class Tap(NamedTuple):
 
 
 class Reader(nn.Module):
-    """gain·logits + scale·layers(standardised inputs), in the units of the classifier's logits.
+    """gain·logits + temperature·scale·layers(standardised inputs).
 
     The inputs are the features and then each tap. The layers are one linear layer, or two around
     a SiLU if there are `hidden` units. A new reader leaves the logits as they are.
     """
 
-    layout: Tensor
     mean: Tensor
     deviation: Tensor
     gain: Tensor
     scale: Tensor
+    temperature: Tensor  # the classifier's. Its product with the scale may not fit a float16.
 
     def __init__(self, features: int, taps: Sequence[Tap], outputs: int, hidden: int = 0) -> None:
         super().__init__()
@@ -53,19 +53,18 @@ class Reader(nn.Module):
         self.width = features + sum(tap.width for tap in taps)
         sizes = [self.width, *[hidden] * bool(hidden), outputs]
         with torch.inference_mode(False), torch.device("cpu"):
-            # A state dict holds tensors alone, and must say what its weights are for.
-            self.register_buffer("layout", torch.tensor([*json.dumps(self.taps).encode()]).byte())
             self.register_buffer("mean", torch.zeros(self.width))
             self.register_buffer("deviation", torch.ones(self.width))
             self.register_buffer("gain", torch.ones(outputs))
             self.register_buffer("scale", torch.zeros(outputs))
+            self.register_buffer("temperature", torch.ones(outputs))
             self.weights = nn.ParameterList(map(torch.zeros, sizes[1:], sizes))
             self.biases = nn.ParameterList(map(torch.zeros, sizes[1:]))
 
     @classmethod
     def shaped_for(cls, state: Mapping[str, Tensor], features: int, outputs: int) -> "Reader":
         """One that can load `state`, and is no larger."""
-        listed = json.loads(bytes(state["layout"].tolist()))
+        listed = json.loads(bytes(state["_extra_state"].tolist()))
         taps = [Tap(*fields) for fields in listed]
         for tap in taps:
             typed = list(map(type, tap)) == [str, int, str, int, int, int]
@@ -87,7 +86,22 @@ class Reader(nn.Module):
         with torch.autocast(mean.device.type, enabled=False):
             standard = (inputs.to(mean.device, dtype) - mean) / self.deviation
             found = run_layers(standard, list(self.weights), list(self.biases))
-            return torch.addcmul(logits.to(mean.device, dtype) * self.gain, found, self.scale)
+            return self.mix(logits.to(mean.device, dtype), found)
+
+    def mix(self, logits: Tensor, found: Tensor) -> Tensor:
+        return torch.addcmul(logits * self.gain, found * self.scale, self.temperature)
+
+    def usual(self, tap: Tap) -> Tensor:
+        """A tap's mean, which adds nothing."""
+        start = self.width - sum(later.width for later in self.taps[self.taps.index(tap) :])
+        return self.mean[start : start + tap.width]
+
+    def get_extra_state(self) -> Tensor:
+        """The taps. They are no buffer, since a moving average would blur their bytes."""
+        return torch.tensor([*json.dumps(self.taps).encode()], dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """The head has read it by now, to give this reader its shape."""
 
     def extra_repr(self) -> str:
         kind = f"an MLP with {self.hidden} hidden units" if self.hidden else "linear"

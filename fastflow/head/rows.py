@@ -48,7 +48,10 @@ def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
 
 def read_rows(head: Head, features: Any, logits: Any) -> Encoded:
     """What a backend takes: the features without the taps, and the reader's logits."""
-    rows = as_rows(head, features, logits)
+    return apply_reader(head, as_rows(head, features, logits))
+
+
+def apply_reader(head: Head, rows: Encoded) -> Encoded:
     if head.reader is None:
         return rows
     return Encoded(rows.features[:, : head.feature_width], head.reader(*rows))

@@ -29,7 +29,7 @@ class EncodedSet:
     def shares(self) -> Tensor:
         """Each image's weight, with a mean of 1."""
         return (
-            torch.ones(len(self.labels), device="cpu")
+            torch.ones(len(self.labels), dtype=torch.float32, device="cpu")
             if self.weights is None
             else self.weights / self.weights.mean()
         )

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from fastflow.backends.adaptive import Adaptive
+from fastflow.common.tensors import slices
 from fastflow.common.thresholds import Calibration
 from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.engines.base import Shape
 from fastflow.engines.runner import Runner
 from fastflow.head.noise import Noise, noise_source
-from fastflow.head.rows import read_rows
+from fastflow.head.rows import Encoded, apply_reader, as_rows
 from fastflow.model.model import Model
-from fastflow.sampler.draw import Batch, draw
+from fastflow.sampler.draw import CALL_IMAGES, Batch, draw
 from fastflow.sampler.options import Options, Precision
 from fastflow.sampler.plans import plan
 from fastflow.sampler.result import Decision, Result
@@ -57,8 +58,11 @@ class Job:
 
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
         """`score` is one to keep even without the draws."""
-        rows = read_rows(self.head, features, logits)
-        return self.draw(Batch(*rows), rows.features.shape[0], score)
+        head, rows = self.head, as_rows(self.head, features, logits)
+        if (count := rows.features.shape[0]) <= CALL_IMAGES:
+            return self.draw(Batch(*apply_reader(head, rows)), count, score)
+        parts = (Encoded(*(t[part] for t in rows)) for part in slices(count, CALL_IMAGES))
+        return self.draw((Batch(*apply_reader(head, part)) for part in parts), count, score)
 
     def draw(
         self, batches: Batch | Iterable[Batch], count: int, score: str | None = None

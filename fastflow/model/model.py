@@ -142,7 +142,7 @@ class Model(nn.Module):
         self.training = classifier is not None and classifier.training
         self.classifier: nn.Module | None = classifier
         self.readout = readout
-        self.taps = check_taps(taps, classifier, anchored and conditioning == "both")
+        self.taps = taps
         width = positive_integer("the feature width", readout.width, MAX_FEATURE_WIDTH)
         # A model that is made inside inference_mode must still have weights that can be trained.
         with torch.inference_mode(False):
@@ -167,6 +167,16 @@ class Model(nn.Module):
     def classes(self) -> list[str] | dict[str, list[str]]:
         """The class names, by attribute if there are several."""
         return self.attributes if len(self.attributes) > 1 else next(iter(self.attributes.values()))
+
+    @property
+    def taps(self) -> Taps:
+        """What the next `fit` may tap. `head.taps` is what the head reads now."""
+        return self._taps
+
+    @taps.setter
+    def taps(self, taps: Taps) -> None:
+        reads = self.method.anchored and self.conditioning == "both"
+        self._taps = check_taps(taps, self.classifier, reads)
 
     @property
     def last_layer(self) -> str | None:
@@ -271,8 +281,10 @@ class Model(nn.Module):
 
         The reader's taps follow the features. `training=None` leaves the mode as it is.
         """
-        classifier = self.require_classifier()
-        features, logits = self.readout.read(classifier, batch, training, self.head.taps)
+        classifier, reader = self.require_classifier(), self.head.reader
+        # In training, a classifier may drop whole layers at random.
+        skipped = reader.usual if reader is not None and training is not False else None
+        features, logits = self.readout.read(classifier, batch, training, self.head.taps, skipped)
         return Encoded(features, self.space.widen(logits))
 
     def prepare(self, batch: Tensor) -> Tensor:

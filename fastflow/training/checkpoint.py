@@ -44,6 +44,7 @@ class Checkpoint:
         if self.path:
             facts["starting weights"] = digest(model.require_classifier(), without=last_layer)
         self.run = json.loads(json.dumps(facts, default=str))
+        self.version = FORMAT.version  # or that of the run that it resumes, which may stop again
 
     def write(
         self, groups: Mapping[str, Mapping[str, Tensor]], progress: Mapping[str, Any]
@@ -56,9 +57,10 @@ class Checkpoint:
             for name, group in groups.items()
             for key, tensor in group.items()
         }
+        notes = {"format_version": self.version, "run": self.run, "progress": progress}
         with atomic(self.path) as draft:
             try:
-                save_file(flat, draft, FORMAT.metadata({"run": self.run, "progress": progress}))
+                save_file(flat, draft, FORMAT.metadata(notes))
             except SafetensorError as error:
                 raise OSError(f"cannot write {self.path}: {error}") from error
 
@@ -72,6 +74,7 @@ class Checkpoint:
     def _read(self) -> tuple[Groups, dict[str, Any]]:
         assert self.path is not None
         config, flat = FORMAT.read(self.path, "pt")
+        self.version = config["format_version"]
         run, progress = config.get("run"), config.get("progress")
         if not (flat and isinstance(run, dict) and isinstance(progress, dict)):
             raise ValueError(f"{self.path} is damaged: it lacks its tensors or its run")

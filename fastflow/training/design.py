@@ -61,15 +61,19 @@ def standardise(data: EncodedSet, taps: tuple[Tap, ...]) -> Scaling:
     """
     sample = inputs(data, taps, spaced(torch.arange(len(data.labels), device="cpu"), SAMPLE_ROWS))
     mean = sample.mean(dim=0)
-    variance, peak = sample.sub_(mean).square_().mean(dim=0), sample.amax(dim=0)
+    # The square of a large feature would overflow, and the sample is too large for float64.
+    size = sample.sub_(mean).abs_().amax(dim=0).clamp(min=1e-30)
+    peak = size.double().square()
+    variance = sample.div_(size).square_().mean(dim=0) * peak
     shapes = [(data.features.shape[2], 1), *((tap.channels, tap.grid**2) for tap in taps)]
     sizes, parts = [channels * cells for channels, cells in shapes], []
     for shape, own, top in zip(shapes, variance.split(sizes), peak.split(sizes), strict=True):
         channel = own.view(shape).mean(dim=1).maximum(top.view(shape).amax(1) / MOST_DEVIATIONS**2)
-        usual = channel[channel > 0].median() if channel.any() else 1
+        varying = own.view(shape).any(dim=1)
+        usual = channel[varying].median() if varying.any() else 1
         parts.append((channel + QUIET**2 * usual).repeat_interleave(shape[1]))
     scaled = torch.cat(parts)
-    return Scaling(mean, (scaled * (variance / scaled).sum().clamp(min=1)).sqrt())
+    return Scaling(mean, (scaled * (variance / scaled).sum().clamp(min=1)).sqrt().float())
 
 
 @dataclass(frozen=True, eq=False)

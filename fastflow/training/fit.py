@@ -125,7 +125,7 @@ def fit(
         taps_of(model, val)  # a layer that cannot be tapped should not wait for the training
     taps = model.taps
     if any(predates_the_reader(stage.checkpoint) for stage in stages):
-        model.taps = None  # so that the run ends with the answers that it would have had
+        model.taps = None  # so that the run ends as it began
     try:
         report = _run_stages(
             model, train, val, first, second, train_classifier, linear_probe, finetune
@@ -160,7 +160,7 @@ def fit_features(
         raise ValueError(f"{name} has no effect {why}")
     sets = _from_arrays(model, "train", train), _from_arrays(model, "val", val)
     check_held_out(model, sets[0].digests, sets[1].digests)
-    return train_head(model, *sets, settings)
+    return train_head(model, *sets, settings, all_taps=True)
 
 
 def _run_stages(

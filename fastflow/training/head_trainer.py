@@ -4,10 +4,12 @@ Each part stays only if it does measurably better on `val` than the head without
 """
 
 import copy
+import warnings
 from dataclasses import replace
 
 import torch
 
+from fastflow.common.labels import listed
 from fastflow.head.network import Head, is_untrained
 from fastflow.head.reader import Reader
 from fastflow.inference.encoded import EncodedSet
@@ -31,6 +33,7 @@ def train_head(
     settings: Settings,
     earlier_val: EncodedSet | None = None,
     *,
+    all_taps: bool = False,
     tuned: bool = False,
     warn: bool = True,
 ) -> FitReport:
@@ -38,6 +41,7 @@ def train_head(
 
     Args:
         earlier_val: With the taps of the model's present reader, if `val` has others.
+        all_taps: Whether the head must go on taking the taps that the sets have.
         tuned: Whether the UNet has just been trained with the classifier. It is then trained again
             only to learn how attributes go together behind a new reader.
     """
@@ -50,8 +54,7 @@ def train_head(
     losses: dict[int, float] = {}
     reader, anchored_val, best_step = None, val, 0
     if model.taps is not None:
-        shown = settings.progress and parallel.is_main()
-        gains["reader"], reader, logits = fit_reader(head, train, val, seed, shown)
+        gains["reader"], reader, logits = fit_reader(head, train, val, settings, all_taps)
         if logits is not None:
             head, train, anchored_val = (
                 head.blank(),
@@ -71,10 +74,30 @@ def train_head(
         gains["refit"], real = compare(before, (head, anchored_val), seed)
         head, best_step, improved = (head, best_step, True) if real else (earlier, 0, False)
 
+    if all_taps and train.taps and head.reader is None:
+        head.reader = Reader(head.feature_width, train.taps, head.space.width)
+
     model.head.load_state_dict(head.state_dict())
     model.calibration = None
     parallel.share_weights(model.head)
+    if warn and improved:
+        _warn_of_surprises(model, train, bool(settings.focus) and not best_step)
     return fit_report(model.head, losses, best_step, improved, gains, warn)
+
+
+def _warn_of_surprises(model: Model, train: EncodedSet, idle_focus: bool) -> None:
+    if idle_focus:
+        warnings.warn(
+            "focus had no effect: it is the UNet's, and only the reader was kept", stacklevel=1
+        )
+    for (attribute, classes), labels in zip(model.attributes.items(), train.labels.T, strict=True):
+        present = set(labels.unique().tolist())
+        if absent := [name for i, name in enumerate(classes) if i not in present]:
+            warnings.warn(
+                f"train has no image whose {attribute!r} is {listed(absent)}, so the head has "
+                "learnt not to answer that",
+                stacklevel=1,
+            )
 
 
 def drop_unproven(head: Head, val: EncodedSet, seed: int) -> Gain:

@@ -22,7 +22,7 @@ def train_mlp(space: Space, design: Design, seed: int) -> Iterator[Layers]:
     generator, width = torch.Generator().manual_seed(seed), design.width
     first = torch.randn(HIDDEN, width, generator=generator, device="cpu") * 0.6
     start = [first, torch.zeros(space.width, HIDDEN), torch.zeros(HIDDEN), torch.zeros(space.width)]
-    live = [tensor.to(design.device).requires_grad_() for tensor in start]
+    live = [tensor.to(design.device, torch.float32).requires_grad_() for tensor in start]
     average = [tensor.detach().clone() for tensor in live]
     # The inputs have a length of 1, so a step of the first layer moves a unit by up to √width.
     groups = [{"params": live[:1], "lr": RATE * 10 / width**0.25}, {"params": live[1:]}]

@@ -1,9 +1,8 @@
 """Fits readers of several shapes, and keeps the smallest that does as well as any."""
 
-import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,19 +11,21 @@ from tqdm.auto import tqdm
 from fastflow.head.network import LOWEST_LOG_PRIOR, Head
 from fastflow.head.reader import GRIDS, Reader, Tap, run_layers
 from fastflow.inference.encoded import EncodedSet
-from fastflow.training import mlp
+from fastflow.training import mlp, parallel
 from fastflow.training.design import Design, Scaling, all_rows, spaced, standardise
 from fastflow.training.evidence import Gain
-from fastflow.training.ridge import Layers, Offset, Ridge
+from fastflow.training.ridge import Layers, Ridge
+from fastflow.training.settings import Settings
 from fastflow.training.stacking import Stack, Stacker
 
 # Shapes are compared on no more images than this. The chosen one then gets all, with their views.
 SEARCH_IMAGES = 12_000
 VAL_VALUES, LEAST_VAL_IMAGES = 2**21, 4000  # of the logits that are stacked at each try
 # Penalties are in rows, so that one suits any number of them. They fall by thirds from the first.
-STRONGEST, PENALTY_STEP, MOST_PENALTIES = 30.0, 3.0, 12
+STRONGEST, WEAKEST, PENALTY_STEP = 30.0, 1e-4, 3.0
+NOTICEABLE = 0.003  # of the loss
 MLP_WEIGHTS = 2**19  # in its first layer, which each call of `sample` reads
-MLP_PATIENCE = 6  # checks
+RIDGE_PATIENCE, MLP_PATIENCE = 2, 6  # penalties, and checks
 FOLDS = 4
 
 Taps = tuple[Tap, ...]
@@ -53,18 +54,25 @@ class Candidate:
 
 
 def fit_reader(
-    head: Head, train: EncodedSet, val: EncodedSet, seed: int, progress: bool
+    head: Head, train: EncodedSet, val: EncodedSet, settings: Settings, all_taps: bool
 ) -> tuple[Gain, Reader | None, Tensor | None]:
-    """For a head that has its temperature: the best reader's gain, and the reader if that is real.
+    """For a head that has its temperature: the best reader's gain, and the reader if it has one.
 
-    Last come its logits for all views of `train`, for the UNet to start from.
+    It corrects only the attributes whose own gain is real. Last come its logits for all views of
+    `train`, for the UNet to start from. With `all_taps` it reads the cached taps as they are.
     """
-    with tqdm(desc="reader", unit="fit", disable=not progress) as bar:
-        search = _Search(head, train, val, seed, bar)
-        best = search.run()
-        if not (gain := search.gain(best)).real:
+    shown = settings.progress and parallel.is_main()
+    with tqdm(desc="reader", unit="fit", disable=not shown) as bar:
+        search = _Search(head, train, val, settings.seed, bar)
+        best = search.run(all_taps)
+        proven, alone = search.proven(best), search.alone.losses
+        kept = best.stack.losses.where(proven | ~proven.any(), alone)
+        fitted = int(proven.sum()) or len(proven)
+        gain = Gain.of(alone.sum(dim=1), kept.sum(dim=1), search.shares, fitted)
+        if not proven.any():
             return gain, None, None
-        return gain, search.reader(best), search.training_logits(best)
+        reader = search.reader(best, proven)
+        return gain, reader, search.training_logits(best, reader)
 
 
 class _Search:
@@ -75,32 +83,35 @@ class _Search:
         self.space, self.device = head.space, head.temperature.device
         self.rows = spaced(all_rows(train, 1), SEARCH_IMAGES)
         self.val_rows = spaced(all_rows(val), max(LEAST_VAL_IMAGES, VAL_VALUES // head.space.width))
-        known = val.labels[self.val_rows], val.shares()[self.val_rows]
-        self.stacker = Stacker(head.space, self.log_prior(val, self.val_rows), *known)
-        self.alone, self.shares = self.stacker(None), known[1]
+        self.shares, labels = val.shares()[self.val_rows], val.labels[self.val_rows]
+        self.stacker = Stacker(head.space, self.log_prior(val, self.val_rows), labels, self.shares)
+        self.alone = self.stacker(None)
         self.found: list[Candidate] = []
 
-    def run(self) -> Candidate:
+    def run(self, all_taps: bool) -> Candidate:
         cached, penalty = self.train.taps, STRONGEST
-        layouts = [tuple(t._replace(grid=min(t.grid, grid)) for t in cached) for grid in GRIDS]
-        for taps in dict.fromkeys([(), *layouts]):
-            penalty = min(STRONGEST, PENALTY_STEP * self.add(Shape(taps), penalty).strength)
-        for taps in dict.fromkeys([(), self.best().shape.taps, cached]):
+        grids = (tuple(t._replace(grid=min(t.grid, grid)) for t in cached) for grid in GRIDS)
+        layouts = [cached] if all_taps else list(dict.fromkeys([(), *grids]))
+        for taps in layouts:
+            found = self.add(Shape(taps), penalty)
+            if self.proven(found).any():
+                penalty = min(STRONGEST, PENALTY_STEP**2 * found.strength)
+        for taps in dict.fromkeys([layouts[0], self.best().shape.taps, cached]):
             self.add(Shape(taps, residual=True), STRONGEST * PENALTY_STEP)
         # Each tap in turn, from the last, which the features already have the most of.
-        for layer in reversed([tap[:2] for tap in self.choice().shape.taps]):
+        for layer in [] if all_taps else [tap[:2] for tap in self.choice().shape.taps][::-1]:
             kept = self.choice()
             if len(fewer := [t for t in kept.shape.taps if t[:2] != layer]) < len(kept.shape.taps):
                 self.add(replace(kept.shape, taps=tuple(fewer)), kept.strength, once=True)
         extra = MLP_WEIGHTS // mlp.HIDDEN - self.head.feature_width
-        small = [taps for taps in layouts if sum(tap.width for tap in taps) <= extra]
-        for taps in dict.fromkeys([(), *small[-1:]]):
+        small = [taps for taps in layouts if sum(tap.width for tap in taps) <= max(extra, 0)]
+        for taps in dict.fromkeys(small[:1] + small[-1:]):
             self.add(Shape(taps, hidden=True))
         chosen, everything = self.choice(), all_rows(self.train)
-        if len(everything) == len(self.rows):
+        if len(everything) == len(self.rows) or not self.proven(chosen).any():
             return chosen
         whole = self.best_of(chosen.shape, everything, chosen.strength * PENALTY_STEP)
-        return min(whole, chosen, key=lambda one: (not self.gain(one).real, one.stack.loss))
+        return min(whole, chosen, key=lambda one: (not self.proven(one).any(), one.stack.loss))
 
     def add(self, shape: Shape, penalty: float = 0, once: bool = False) -> Candidate:
         self.found.append(self.best_of(shape, self.rows, penalty, once))
@@ -109,18 +120,19 @@ class _Search:
     def best(self) -> Candidate:
         return min(self.found, key=lambda candidate: candidate.stack.loss)
 
-    def gain(self, candidate: Candidate) -> Gain:
-        """Over the classifier alone, which has one fitted number fewer for each attribute."""
-        losses = self.alone.losses, candidate.stack.losses
-        return Gain.of(*losses, self.shares, fitted=len(self.space.sizes))
+    def proven(self, candidate: Candidate) -> Tensor:
+        """For each attribute, whether it beats the classifier, which has one number fewer."""
+        pairs = zip(self.alone.losses.T, candidate.stack.losses.T, strict=True)
+        return torch.tensor([Gain.of(*pair, self.shares, 1).real for pair in pairs], device="cpu")
 
     def choice(self) -> Candidate:
         """The smallest within a standard error of the best. It has evidence if the best has."""
         best = self.best()
+        losses, proven = best.stack.losses.sum(dim=1), self.proven(best).any()
 
         def is_close(candidate: Candidate) -> bool:
-            gap = Gain.of(candidate.stack.losses, best.stack.losses, self.shares)
-            return gap.mean <= gap.error and self.gain(candidate).real == self.gain(best).real
+            gap = Gain.of(candidate.stack.losses.sum(dim=1), losses, self.shares)
+            return gap.mean <= gap.error and bool(self.proven(candidate).any() == proven)
 
         return min(filter(is_close, self.found), key=lambda one: (one.size, one.stack.loss))
 
@@ -129,62 +141,69 @@ class _Search:
         scaling = standardise(self.train, shape.taps)
         design = Design(self.train, shape.taps, scaling, rows, self.device)
         val = Design(self.val, shape.taps, scaling, self.val_rows, self.device)
-        fits: Iterable[tuple[float, Layers]]
-        if shape.hidden:
-            epoch = mlp.checks_in_epoch(design)
-            patience, most = max(MLP_PATIENCE, 2 * epoch), max(60, 30 * epoch)
-            fits = zip(count(1), mlp.train_mlp(self.space, design, self.seed))
-        else:
-            patience, most = 1, 1 if once else MOST_PENALTIES
-            fits = self.path(shape, design, penalty)
-        best, waited = None, 0
-        for strength, layers in islice(fits, most):
-            stack = self.stacker(torch.cat([run_layers(x, *layers) for _, x in val]))
-            # Progress too small to matter does not keep the search going.
-            enough = 0.995 if shape.hidden else 0.9999
-            waited = 0 if best is None or stack.loss < enough * best.stack.loss else waited + 1
-            if best is None or stack.loss < best.stack.loss:
-                best = Candidate(shape, strength, scaling, layers, stack)
+
+        def scored(strength: float, layers: Layers) -> Candidate:
             self.bar.update()
-            if waited >= patience:
-                break
+            stack = self.stacker(torch.cat([run_layers(x, *layers) for _, x in val]))
+            return Candidate(shape, strength, scaling, layers, stack)
+
+        best, waited = None, 0
+        if shape.hidden:
+            epoch, checks = (
+                mlp.checks_in_epoch(design),
+                mlp.train_mlp(self.space, design, self.seed),
+            )
+            for check, layers in enumerate(islice(checks, max(60, 30 * epoch)), 1):
+                best, waited = _better(best, scored(check, layers), waited)
+                if waited >= max(MLP_PATIENCE, 2 * epoch):
+                    break
+        else:
+            ridge = self.ridge(shape, design)
+            while best is None or penalty >= WEAKEST:
+                latest = scored(penalty, ridge.fit(penalty / len(rows)))
+                best, waited = _better(best, latest, waited)
+                # A strong penalty sees only the largest directions, which the logits may have.
+                flat = best.stack.loss > (1 - NOTICEABLE) * self.alone.loss
+                risen = latest.stack.loss > (1 + NOTICEABLE) * best.stack.loss
+                if once or (not flat and (risen or waited >= RIDGE_PATIENCE)):
+                    break
+                penalty /= PENALTY_STEP ** (2 if flat else 1)
         assert best is not None
         return best
 
-    def path(self, shape: Shape, design: Design, penalty: float) -> Iterator[tuple[float, Layers]]:
-        offset: Offset | None = None
-        if shape.residual:
-            offset = lambda rows: self.log_prior(self.train, rows)  # noqa: E731
-        ridge = Ridge(self.space, design, offset)
-        while True:
-            yield penalty, ridge.fit(penalty / len(design.rows))
-            penalty /= PENALTY_STEP
+    def ridge(self, shape: Shape, design: Design) -> Ridge:
+        offset = partial(self.log_prior, self.train) if shape.residual else None
+        return Ridge(self.space, design, offset)
 
     def log_prior(self, data: EncodedSet, rows: Tensor) -> Tensor:
-        logits = data.logits[rows // len(data.labels), rows % len(data.labels)]
-        return self.head.log_prior(logits.to(self.device)).clamp(min=LOWEST_LOG_PRIOR)
+        return self.head.log_prior(self.logits(data, rows)).clamp(min=LOWEST_LOG_PRIOR)
 
-    def reader(self, candidate: Candidate) -> Reader:
-        hidden, head = mlp.HIDDEN * candidate.shape.hidden, self.head
-        reader = Reader(head.feature_width, candidate.shape.taps, self.space.width, hidden)
-        stack, layers = candidate.stack, candidate.layers
-        state = {"layout": reader.layout, **candidate.scaling._asdict(), "gain": stack.gain}
-        state["scale"] = stack.scale * self.space.per_column(head.temperature)
-        for name, tensors in layers._asdict().items():
+    def logits(self, data: EncodedSet, rows: Tensor) -> Tensor:
+        return data.logits[rows // len(data.labels), rows % len(data.labels)].to(self.device)
+
+    def reader(self, candidate: Candidate, proven: Tensor) -> Reader:
+        hidden, head, space = mlp.HIDDEN * candidate.shape.hidden, self.head, self.space
+        reader = Reader(head.feature_width, candidate.shape.taps, space.width, hidden).float()
+        stack, corrected = candidate.stack, space.per_column(proven.to(self.device))
+        state = reader.state_dict() | candidate.scaling._asdict()
+        state |= {"gain": stack.gain.where(corrected, 1), "scale": stack.scale * corrected}
+        state["temperature"] = space.per_column(head.temperature)
+        for name, tensors in candidate.layers._asdict().items():
             state |= {f"{name}.{i}": tensor for i, tensor in enumerate(tensors)}
         reader.load_state_dict(state)
         return reader.to(self.device)
 
-    def training_logits(self, best: Candidate) -> Tensor:
+    def training_logits(self, best: Candidate, reader: Reader) -> Tensor:
         """On its own training images the reader makes few errors, and not the real ones.
 
         The UNet learns from errors how attributes go together, so with several, each image is read
         by a reader that was fitted without it.
         """
         train, shape, rows = self.train, best.shape, all_rows(self.train)
-        reader, found = self.reader(best), torch.empty_like(train.logits).flatten(0, 1)
+        found = train.logits.new_empty(len(rows), self.space.width)
         crossed = len(self.space.sizes) > 1 and len(train.labels) >= FOLDS
-        images = torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        images = torch.randperm(len(train.labels), generator=generator, device="cpu")
         folds = images.repeat(len(train.logits)) % (FOLDS if crossed else 1)
         for fold in folds.unique():
             layers = best.layers
@@ -193,13 +212,20 @@ class _Search:
                 layers = self.refit(best, others)
             held = Design(train, shape.taps, best.scaling, rows[folds == fold], self.device)
             for part, x in held.stream():
-                own = train.logits.flatten(0, 1)[part].to(self.device)
-                found[part] = (own * reader.gain + run_layers(x, *layers) * reader.scale).cpu()
+                found[part] = reader.mix(self.logits(train, part), run_layers(x, *layers)).cpu()
         return found.view(train.logits.shape)
 
     def refit(self, like: Candidate, design: Design) -> Layers:
         self.bar.update()
         if like.shape.hidden:
             checks = mlp.train_mlp(self.space, design, self.seed)
-            return next(islice(checks, math.ceil(like.strength) - 1, None))
-        return next(self.path(like.shape, design, like.strength))[1]
+            return next(islice(checks, int(like.strength) - 1, None))
+        return self.ridge(like.shape, design).fit(like.strength / len(design.rows))
+
+
+def _better(best: Candidate | None, latest: Candidate, waited: int) -> tuple[Candidate, int]:
+    """The better one, and for how many tries there has been no progress worth going on for."""
+    if best is None:
+        return latest, 0
+    progress = latest.stack.loss < (1 - NOTICEABLE) * best.stack.loss
+    return min(best, latest, key=lambda one: one.stack.loss), 0 if progress else waited + 1

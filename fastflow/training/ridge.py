@@ -35,12 +35,12 @@ class Ridge:
     ) -> None:
         """It stops once a pass lowers the loss by less than `tolerance`."""
         self.space, self.design, self.offset, self.tolerance = space, design, offset, tolerance
-        self.weight = torch.zeros(space.width, design.width, device=design.device)
-        self.bias = torch.zeros(space.width, device=design.device)
         shares = design.data.shares()
         self.shares = shares / shares[design.images(design.rows)].sum()
         self.curvature = len(space.sizes) / space.width  # of the loss, in an average logit
         sample = design.take(spaced(design.rows, WHITENING_ROWS))
+        self.weight = sample.new_zeros(space.width, design.width)
+        self.bias = sample.new_zeros(space.width)
         with seeded(0, device=design.device):
             _, spread, self.directions = torch.svd_lowrank(sample, min(WHITENED, *sample.shape))
         self.variances = spread.square() / len(sample)

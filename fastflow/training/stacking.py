@@ -23,18 +23,21 @@ class Stack(NamedTuple):
 
     gain: Tensor
     scale: Tensor
-    losses: Tensor  # [images], summed over the attributes
-    loss: float
+    losses: Tensor  # [images, attributes]
+    loss: float  # their sum, averaged over the images
 
 
 class Stacker:
     def __init__(self, space: Space, log_prior: Tensor, labels: Tensor, shares: Tensor) -> None:
         self.space, self.shares = space, (shares / shares.sum()).to(log_prior)
         possible = log_prior > LOWEST_LOG_PRIOR
-        self.log_prior, self.barred = log_prior.where(possible, 0), ~possible * LOWEST_LOG_PRIOR
+        self.log_prior, self.barred = (
+            log_prior.where(possible, 0),
+            possible.logical_not().float() * LOWEST_LOG_PRIOR,
+        )
         # An image whose class the classifier rules out can be helped by no one.
         truth = space.one_hot(labels.to(log_prior.device)) * possible
-        self.counts = space.map(lambda own: own.sum(1, keepdim=True).expand_as(own), truth)
+        self.counts = space.per_column(self.by_attribute(truth))
         uniform = space.map(lambda own: own / own.sum(dim=1, keepdim=True), possible.float())
         smoothing = space.per_column(smoothing_for((labels >= 0).sum(dim=0))).to(log_prior)
         self.target = truth.float().lerp(uniform * self.counts, smoothing)
@@ -52,7 +55,7 @@ class Stacker:
         def measure(numbers: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
             weights = space.per_column(torch.from_numpy(numbers).view(2, -1).to(prior))
             log_probs = space.log_softmax((weights[:, None] * both).sum(dim=0) + self.barred)
-            return weights, log_probs, -(log_probs * self.target).sum(dim=1)
+            return weights, log_probs, -self.by_attribute(log_probs * self.target)
 
         # A standard normal prior around the classifier alone, for where there are few images.
         count, prior_weight = len(space.sizes), self.shares.square().sum().item()
@@ -61,7 +64,7 @@ class Stacker:
         def objective(numbers: np.ndarray) -> tuple[float, np.ndarray]:
             _, log_probs, losses = measure(numbers)
             error = (log_probs.clamp(min=-40).exp() * self.counts - self.target) * both
-            slopes = space.map(lambda part: part.sum(dim=1, keepdim=True), self.shares @ error)
+            slopes = self.by_attribute(self.shares @ error)
             away = numbers - alone
             loss = self.mean(losses) + prior_weight * (away @ away) / 2
             return loss, slopes.flatten().double().numpy(force=True) + prior_weight * away
@@ -73,4 +76,7 @@ class Stacker:
         return Stack(gain, scale * unit, losses.cpu(), self.mean(losses))
 
     def mean(self, losses: Tensor) -> float:
-        return (losses.double() @ self.shares.double()).item()
+        return (self.shares.double() @ losses.double()).sum().item()
+
+    def by_attribute(self, values: Tensor) -> Tensor:
+        return self.space.map(lambda part: part.sum(dim=1, keepdim=True), values)

@@ -97,14 +97,16 @@ def test_a_tap_before_a_relu_in_place_has_its_own_values_and_a_gradient():
     assert torch.autograd.grad(pooled.sum(), images)[0].any()
 
 
-@pytest.mark.parametrize("extra", [0, 1, 2])
-@pytest.mark.parametrize("sides", [(8, 8), (8, 4), (4, 12)])
+@pytest.mark.parametrize("extra", [0, 1, 3])
+@pytest.mark.parametrize("sides", [(8, 8), (8, 4), (4, 12), (4, 4)])
 @pytest.mark.parametrize("axes", ["NTC", "NCT", "TNC"])
 def test_tokens_are_pooled_as_the_map_that_they_came_from(extra, sides, axes):
     cells = torch.randn(2, 5, *sides)
     tokens = torch.cat([torch.full((2, extra, 5), 99.0), cells.flatten(2).mT], dim=1)
     tokens = tokens.permute(*("NTC".index(axis) for axis in axes))
-    pooled = pool_tap((tokens, None), Tap("", 0, axes, 5, 4, 2), (2, 3, *(16 * s for s in sides)))
+    pooled = pool_tap(
+        tokens, Tap("", 0, axes, 5, 4, 2), (2, 3, *(14 * s + 3 * (s == 4) for s in sides))
+    )
     torch.testing.assert_close(pooled, nn.functional.adaptive_avg_pool2d(cells, 2).flatten(1))
 
 
@@ -167,4 +169,6 @@ def test_the_cache_has_a_bound(images, classes, grids, views):
     model = fastflow.Model.from_features(512, range(classes))
     kept, passes = budget.affordable(model, taps, images, images // 6, Settings())
     assert ([tap.grid for tap in kept], passes) == (grids, views)
-    assert 2 * sum(tap.width for tap in kept) * (passes + 1 / 6) * images <= budget.CACHE_BYTES
+    rows = (passes + 1 / 6) * images
+    size = (2 * sum(tap.width for tap in kept) + 4 * (512 + classes)) * rows
+    assert size <= budget.CACHE_BYTES or not kept

@@ -22,6 +22,7 @@ import fastflow
 from fastflow.classifier.attach import version_1_readout
 from fastflow.head.space import Space
 from fastflow.inputs.datasets import LabelledImages
+from fastflow.training.checkpoint import predates_the_reader
 from fastflow.training.fit import train_classifier
 from fastflow.training.settings import Settings
 from fastflow.training.trainer import Trainer
@@ -98,6 +99,7 @@ def test_a_checkpoint_resumes(folder, name, tmp_path, monkeypatch):
     monkeypatch.setattr("fastflow.training.features.augment", None)  # the views are in the file
     _, losses = train(path, frozen=name == "features")
     assert len(steps) == (6 if name == "classifier" else 0)
+    assert name == "features" or predates_the_reader(path)  # for when it is stopped once more
     expected = json.loads((folder / "expected.json").read_text())[name]
     assert {step: losses[int(step)] for step in expected} == pytest.approx(expected, abs=1e-4)
 

@@ -2,22 +2,22 @@
 
 import copy
 import io
-import json
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
-import timm
+import timm.utils
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastflow
 from fastflow.cli.main import main
 from fastflow.common.onnx import open_session
-from fastflow.head.reader import Reader
+from fastflow.head.reader import Reader, Tap
 from fastflow.operators import sample_head
 from fastflow.training import budget
 from tests.heads import randomise
@@ -160,10 +160,10 @@ def test_an_edit_of_the_reader_voids_the_threshold(model):
     ("field", "value", "message"),
     [(0, "gone", "no layer 'gone'"), (4, 10**6, "cannot be read"), (3, 10**9, "do not fit")],
 )
-def test_a_damaged_tap_is_refused(fitted, tmp_path, monkeypatch, field, value, message):
+def test_a_damaged_tap_is_refused(fitted, tmp_path, field, value, message):
     model, taps = copy.deepcopy(fitted), [list(tap) for tap in fitted.head.taps]
     taps[0][field] = value
-    model.head.reader.layout = torch.tensor([*json.dumps(taps).encode()]).byte()
+    model.head.reader.taps = [Tap(*fields) for fields in taps]
     model.save(tmp_path)
     with pytest.raises(ValueError, match=f"cannot load .*{message}"):
         fastflow.load(tmp_path, Blind())
@@ -270,3 +270,47 @@ def test_the_command_says_what_it_kept(tmp_path, capsys, flags, line):
     assert main(list(map(str, train + rest))) == 0
     assert line in capsys.readouterr().out.partition("reader: ")[2].splitlines()[0]
     assert fastflow.load(tmp_path / "m").taps == (flags[1:] or None)
+
+
+@pytest.mark.parametrize("habit", ["checkpoints", "drops layers"])
+def test_a_classifier_with_other_habits_in_training(fitted, habit):
+    class Other(Blind):
+        def forward(self, x):
+            if habit == "checkpoints":
+                x = checkpoint(lambda x: self.second(self.first(x)), x, use_reentrant=False)
+                return self.fc(x.mean(dim=(2, 3)))
+            return self.fc(x.new_ones(len(x), 8)) if self.training else super().forward(x)
+
+    model = fastflow.Model(Other(), CLASSES, preprocess=PREPROCESS)
+    model.load_state_dict(fitted.state_dict())
+    loss = nn.functional.nll_loss(model.train()(model.prepare(IMAGES)), TRUTH)
+    loss.backward()
+    assert (loss < 0.4) == (habit == "checkpoints") and model.head.reader.biases[0].grad.any()
+
+
+def test_a_moving_average_of_the_state_can_be_saved(fitted, tmp_path):
+    average = timm.utils.ModelEmaV2(fitted, 0.9999)
+    average.update(fitted)
+    average.module.save(tmp_path)
+    close(exact(fastflow.load(tmp_path, Blind())), exact(fitted))
+
+
+def test_taps_inside_a_compiled_part_load_without_it(tmp_path):
+    net = Blind().eval()
+    net.first = torch.compile(net.first, backend="eager")
+    model = fastflow.Model(net, CLASSES, preprocess=PREPROCESS, taps=["first.2"])
+    fastflow.fit(model, TRAIN, VAL, **QUICK)
+    model.save(tmp_path)
+    assert model.head.taps and right(fastflow.load(tmp_path, Blind())) == right(model)
+
+
+@pytest.mark.filterwarnings("ignore:training the head did not lower")
+@pytest.mark.parametrize("labels", [lambda z: z[:, 0] > z[:, 0].median(), lambda z: z[:, 0] > -99])
+def test_fit_features_keeps_the_width_that_it_was_given(fitted, labels):
+    model, sets = copy.deepcopy(fitted), []
+    for pairs in (TRAIN, VAL):
+        features = model.encode(model.prepare(torch.stack([x for x, _ in pairs]))).features.detach()
+        truth = labels(features).long() ^ (torch.arange(len(pairs)) % 7 == 0)
+        sets.append((features, torch.zeros(len(pairs), 2), truth))
+    assert fastflow.fit_features(model, *sets, steps=1, progress=False).improved
+    assert model.head.taps == fitted.head.taps

@@ -207,3 +207,55 @@ def test_the_chosen_shape_is_fitted_on_all_images(monkeypatch):
     monkeypatch.setattr(reader_trainer, "SEARCH_IMAGES", 150)
     model, _ = fitted(linear(4000, 60), linear(1000, 60))
     assert accuracy(model, linear(4000, 60)) > 0.8
+
+
+def test_a_signal_in_a_quiet_direction_is_found_behind_a_flat_start():
+    mixing, direction = torch.randn(4, 128), torch.randn(128) / 11
+
+    def quiet(count):
+        loud, soft = torch.randn(count, 4), torch.randn(count, 128)
+        labels = (torch.rand(count) < (loud[:, 0] + 5 * soft @ direction).sigmoid()).long()
+        return loud @ mixing + 0.1 * soft, loud[:, 0], labels
+
+    model, _ = fitted(quiet(1500), quiet(400))
+    assert accuracy(model, quiet(1000)) > 0.8
+
+
+def test_each_attribute_needs_evidence_of_its_own():
+    def many(count):
+        features, _, first = linear(count, sharpness=0.8)
+        logits = torch.cat([torch.zeros(count, 1), torch.randn(count, 12)], dim=1)
+        labels = (torch.rand(count, 13) < logits.sigmoid()).long()
+        labels[:, 0] = first
+        return features, logits, labels
+
+    model, _ = fitted(many(1000), many(200), {str(i): range(2) for i in range(13)})
+    assert model.head.reader.scale.nonzero().flatten().tolist() == [0, 1]
+    assert (model.head.reader.gain[2:] == 1).all()
+
+
+def test_other_types_huge_features_and_a_frozen_model():
+    def huge(count):
+        features, logits, labels = linear(count)
+        return features * 1e20, logits, labels
+
+    assert accuracy(fitted(huge(500), huge(200))[0], huge(500)) > 0.75
+    model = fastflow.Model.from_features(24, range(2)).requires_grad_(False)
+    torch.set_default_dtype(torch.float64)
+    try:
+        fastflow.fit_features(model, product(2000), product(300), steps=1, progress=False)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    assert accuracy(model.half(), product(5000)) > 0.9
+
+
+def test_an_absent_class_and_an_idle_focus_are_named():
+    def two_of_three(count):
+        features, _, labels = linear(count)
+        return features, torch.zeros(count, 3), labels
+
+    with pytest.warns(UserWarning) as caught:
+        fitted(two_of_three(300), two_of_three(200), ["a", "b", "c"], {"steps": 1, "focus": 0.5})
+    assert ["focus had no effect" in str(w.message) for w in caught] == [True, False]
+    assert "'c'" in str(caught[1].message)
