@@ -73,7 +73,7 @@ def quantize(
         graph, _ = onnxruntime.trace(model, shape, torch.get_num_threads(), few=False, general=True)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"this classifier has no int8 form: {first_line(error)}") from error
-    batches = (model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH))
+    batches = [model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH)]
     model.keep_int8(quantise(graph, batches), shape)
     after, _ = labels("int8")
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fastflow
 from fastflow.cli.main import main
 from fastflow.common.onnx import open_session
+from fastflow.engines.runner import Runner
 from fastflow.head.reader import Reader, Tap
 from fastflow.operators import sample_head
 from fastflow.training import budget
@@ -122,6 +123,9 @@ def test_engines_and_int8(model):
     close(fastflow.sample(model, IMAGES).probs, expected, 1e-3)
     fastflow.quantize(model, VAL, progress=False)
     close(fastflow.sample(model, IMAGES, precision="int8").probs, expected, 0.05)
+    pixels = torch.stack([image for image, _ in VAL])
+    narrow, wide = (Runner(model, 100, kind)(pixels).features for kind in ("int8", "float32"))
+    assert (narrow - wide).mean(dim=0).abs().max() < 1e-5 < (narrow - wide).abs().mean()
 
 
 @pytest.mark.parametrize("head_only", [False, True])

@@ -2,17 +2,17 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from fastflow.common.onnx import onnxruntime, saturates
+from fastflow.common.onnx import onnxruntime, open_session, saturates
 
 
-def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
+def quantise(graph: bytes, batches: Sequence[np.ndarray]) -> bytes:
     """With one scale for each channel of weights, and activations' ranges from `batches`."""
     import onnx
 
@@ -43,7 +43,24 @@ def quantise(graph: bytes, batches: Iterable[np.ndarray]) -> bytes:
             )
         finally:
             logging.root.removeHandler(quiet)
-        return narrow.read_bytes()
+        return _unbiased(narrow.read_bytes(), graph, batches)
+
+
+def _unbiased(narrow: bytes, exact: bytes, batches: Sequence[np.ndarray]) -> bytes:
+    """Takes the features' mean error off them. A reader would add it up over thousands of taps."""
+    import onnx
+
+    means = []
+    for graph in (exact, narrow):
+        session = open_session(graph, 1)
+        found = [session.run(["features"], {"images": batch})[0] for batch in batches]
+        means.append(np.concatenate(found).mean(axis=0))
+    proto = onnx.load_from_string(narrow)
+    for names in (names for node in proto.graph.node for names in (node.input, node.output)):
+        names[:] = ["biased" if name == "features" else name for name in names]
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(means[0] - means[1], "unbias"))
+    proto.graph.node.append(onnx.helper.make_node("Add", ["biased", "unbias"], ["features"]))
+    return proto.SerializeToString()
 
 
 def _worth_it(graph: Any) -> list[str]:
