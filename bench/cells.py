@@ -13,11 +13,18 @@ from bench.folded import FoldedHead
 from fastflow.backends import BACKENDS
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import exact_copy, fold_weights
-from fastflow.head.solvers import schedule
+from fastflow.head.solvers import schedule, step_levels
 from fastflow.training.objective import has_bfloat16
 from tests.heads import random_inputs, random_model
 
-SOLVERS = {1: ("single", 1), 4: ("heun", 2), 10: ("heun", 5), 36: ("heun", 18), 101: ("euler", 101)}
+SOLVERS = {
+    1: ("single", 1),
+    4: ("heun", 2),
+    6: ("multirate", 6),
+    10: ("heun", 5),
+    36: ("heun", 18),
+    101: ("euler", 101),
+}
 SIZES = {2: (2,), 11: (2, 9), 26: (2,) * 13, 100: (100,)}
 CARD = "CARD-style loop"
 
@@ -44,6 +51,7 @@ def grid(device: str) -> list[Cell]:
     cells += [replace(base, nfe=nfe) for nfe in SOLVERS]
     cells += [replace(base, n=n) for n in (1, 1000)]
     cells += [replace(base, state=state) for state in SIZES]
+    cells += [replace(base, nfe=nfe, state=26) for nfe in (6, 36)]  # real draws for 13 attributes
     return list(dict.fromkeys(cells))
 
 
@@ -57,11 +65,11 @@ def targets(device: str) -> dict[Cell, float | None]:
 class Case:
     """A cell's model and inputs. Each contender is a function of those inputs."""
 
-    def __init__(self, cell: Cell, device: str):
+    def __init__(self, cell: Cell, device: str, model=None, inputs=None):
         self.cell, self.device = cell, torch.device(device)
         self.solver, self.steps = SOLVERS[cell.nfe]
-        self.model = random_model(SIZES[cell.state]).to(device)
-        self.inputs = random_inputs(self.model, cell.images)
+        self.model = (model or random_model(SIZES[cell.state])).to(device)
+        self.inputs = inputs or random_inputs(self.model, cell.images)
 
     def ours(self, backend: str, precision: str, optimized: bool = True):
         """The peers are compiled snapshots of the weights, and so is ours after `optimize`."""
@@ -91,8 +99,11 @@ class Case:
         """Functions that each build a peer."""
         on_cpu = self.device.type == "cpu"
         narrow = torch.float32 if on_cpu else torch.float16
-        levels = self.model.method.levels(self.steps, self.cell.state).float().to(self.device)
-        method = "heun2" if self.solver == "heun" else "euler"
+        levels = step_levels(
+            self.model.method, self.solver, self.steps, max(self.model.space.sizes)
+        )
+        levels = levels.float().to(self.device)
+        method = "heun2" if self.solver in ("heun", "multirate") else "euler"
         builders = {
             "eager PyTorch": (peers.eager, narrow),
             "torchdiffeq": (partial(peers.torchdiffeq, levels=levels, method=method), narrow),
@@ -111,7 +122,7 @@ class Case:
 
     def _peer(self, build, dtype, solver=None):
         model, cell = self.model, self.cell
-        evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), cell.state)
+        evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), max(model.space.sizes))
         noise = shared_noise(cell.n, cell.state, 0, self.device)
         program = fold_weights(exact_copy(model.head), evaluations)
         head = FoldedHead(program, noise, dtype).to(self.device)

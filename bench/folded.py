@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.functional import layer_norm, linear
 
 from fastflow.head.network import GATE_WIDTHS, WIDTHS
-from fastflow.head.program import UnetProgram
+from fastflow.head.program import FRESH, UnetProgram
 
 
 class FoldedHead(nn.Module):
@@ -20,6 +20,7 @@ class FoldedHead(nn.Module):
     ):
         super().__init__()
         self.space, self.dtype, self.single = program.space, dtype, len(program.table) == 1
+        self.fresh = program.table[:, FRESH].bool().tolist()
         weights = [program.state_weight, *program.hidden_weights]
         tensors = program.tensors()
         if self.single:
@@ -37,9 +38,8 @@ class FoldedHead(nn.Module):
         gates = linear(normalised, self.gate_weight, self.gate_bias)[:, None]
         return log_prior, linear(log_prior.exp().to(self.dtype), self.prior_weight), gates
 
-    def slope(self, y, conditioning, scale, shift, row):
-        """dx/dt at the state y, and the posterior there."""
-        log_prior, from_prior, gates = conditioning
+    def net(self, y, conditioning, scale, shift):
+        _, from_prior, gates = conditioning
         a, b, g = scale.split(WIDTHS), shift.split(WIDTHS), gates.split(GATE_WIDTHS, dim=2)
 
         def block(i, h):
@@ -56,12 +56,19 @@ class FoldedHead(nn.Module):
         h1 = block(1, h0 * g[0])
         h2 = block(2, h1 * g[1])
         h3 = block(3, h2 * g[2]) + h1
-        net = linear(block(4, h3 * g[3]) + h0, self.out_weight, self.out_bias).float()
-        posterior = self.space.softmax(log_prior + row[1] * self.space.spread(y) + net)
+        return linear(block(4, h3 * g[3]) + h0, self.out_weight, self.out_bias).float()
+
+    def slope(self, y, conditioning, net, row):
+        """dx/dt at the state y, and the posterior there."""
+        posterior = self.space.softmax(conditioning[0] + row[1] * self.space.spread(y) + net)
         return row[2] * y + row[3] * self.space.to_state(posterior), posterior
 
     def step(self, x, y, conditioning, scale, shift, row):
-        slope, posterior = self.slope(y, conditioning, scale, shift, row)
+        net = self.net(y, conditioning, scale, shift)
+        return *self.held_step(x, y, conditioning, net, row), net
+
+    def held_step(self, x, y, conditioning, net, row):
+        slope, posterior = self.slope(y, conditioning, net, row)
         return x + row[5] * slope, x + row[4] * slope, posterior
 
     def start(self, images):
@@ -71,11 +78,14 @@ class FoldedHead(nn.Module):
     def forward(self, features, logits):
         conditioning = self.condition(features, logits)
         x = self.start(len(features))
-        y = x.clone()
-        for i in range(len(self.table)):
-            x, y, posterior = self.step(
-                x, y, conditioning, self.scale[i], self.shift[i], self.table[i]
-            )
+        y, net = x.clone(), None
+        for i, fresh in enumerate(self.fresh):
+            if fresh:
+                x, y, posterior, net = self.step(
+                    x, y, conditioning, self.scale[i], self.shift[i], self.table[i]
+                )
+            else:
+                x, y, posterior = self.held_step(x, y, conditioning, net, self.table[i])
             if i == 0:
                 probs = posterior.mean(dim=1)
         return y, probs

@@ -41,12 +41,13 @@ def torchdiffeq(head, features, logits, levels, method):
 
     def run(features, logits):
         conditioning, count, posteriors = head.condition(features, logits), itertools.count(), []
+        net = None
 
         def velocity(t, y):
-            i = next(count)
-            slope, posterior = head.slope(
-                y, conditioning, head.scale[i], head.shift[i], head.table[i]
-            )
+            nonlocal net
+            if head.fresh[i := next(count)]:
+                net = head.net(y, conditioning, head.scale[i], head.shift[i])
+            slope, posterior = head.slope(y, conditioning, net, head.table[i])
             posteriors.append(posterior if i == 0 else None)
             return slope
 
@@ -65,6 +66,8 @@ def compiled(head, features, logits, graph=True):
         else:  # one step is compiled, since compiling the unrolled loop takes minutes
             head.condition = torch.compile(head.condition, dynamic=False, options=options)
             head.step = torch.compile(head.step, dynamic=False, options=options)
+            if not all(head.fresh):
+                head.held_step = torch.compile(head.held_step, dynamic=False, options=options)
             run = head
         run(features, logits)
     return graphed(run, features, logits) if graph and features.is_cuda else run
@@ -123,7 +126,8 @@ def card(head, features, logits):
     def run(features, logits):
         conditioning, x = head.condition(features, logits), head.start(len(features))
         for scale, shift, row in zip(head.scale, head.shift, head.table, strict=True):
-            slope, posterior = head.slope(x, conditioning, scale, shift, row)
+            net = head.net(x, conditioning, scale, shift)
+            slope, posterior = head.slope(x, conditioning, net, row)
             x = x + row[4] * (slope + torch.randn_like(x))
         return x, posterior.mean(dim=1)
 

@@ -93,6 +93,56 @@ void read_prior(const Program& p, const Job& job, int image, float offset) {
   }
 }
 
+INLINE int least(int a, int b) { return a < b ? a : b; }
+
+// One vector of the state. Under a UNet, `log_prior` includes the net that is held.
+struct Cell {
+  Floats x, y, log_prior, weight;
+};
+
+// Draws lie across the lanes. With few classes, a whole tile of them takes each evaluation
+// together, to hide the latency of exp.
+INLINE int rows_at_once(const Attribute& a) { return a.size() <= 32 ? kTileRows : kLanes; }
+
+INLINE Floats logit(const Attribute& a, const Evaluation& e, const Cell& cell) {
+  return cell.log_prior + e.evidence * a.spread * cell.y;
+}
+
+INLINE void step_cell(const Attribute& a, const Evaluation& e, Cell& cell, Floats posterior) {
+  cell.weight = posterior;
+  advance(e, a.to_state(posterior), &cell.x, &cell.y);
+}
+
+template <bool Wide>
+INLINE void evaluate(const Attribute& a, const Evaluation& e, Cell* cells, int length) {
+  Floats top = splat(-__builtin_inff()), sum{};
+  for (int s = 0; s < length; ++s) top = at_least(cells[s].weight = logit(a, e, cells[s]), top);
+  if (Wide) top = splat(max_lanes(top));
+  for (int s = 0; s < length; ++s) sum += cells[s].weight = exp_negative(cells[s].weight - top);
+  const Floats factor = 1.0f / (Wide ? splat(sum_lanes(sum)) : sum);
+  for (int s = 0; s < length; ++s) step_cell(a, e, cells[s], cells[s].weight * factor);
+}
+
+// The softmax of two classes takes one exp.
+INLINE void evaluate_pair(const Attribute& a, const Evaluation& e, Cell& no, Cell& yes) {
+  const Floats lead = logit(a, e, yes) - logit(a, e, no);
+  const Floats odds = exp_negative(lead > 0 ? -lead : lead);
+  const Floats more = 1.0f / (1.0f + odds), less = odds * more;
+  step_cell(a, e, no, lead > 0 ? less : more);
+  step_cell(a, e, yes, lead > 0 ? more : less);
+}
+
+// One evaluation of some softmaxes, each of `length` cells. It leaves the posterior in `weight`.
+template <bool Wide>
+INLINE void evaluate_all(const Attribute& a, const Evaluation e, Cell* cells, Cell* end,
+                         int length) {
+  if (a.size() == 2) {
+    for (Cell* cell = cells; cell < end; cell += 2) evaluate_pair(a, e, cell[0], cell[1]);
+  } else {
+    for (Cell* cell = cells; cell < end; cell += length) evaluate<Wide>(a, e, cell, length);
+  }
+}
+
 // Takes up to kTileRows draws, of any images, from noise to label. Only a UNet ties the attributes
 // together, so each goes through the whole solver on its own, while its state is in L1.
 class AnchorSolver {
@@ -113,23 +163,16 @@ class AnchorSolver {
       if (a.size() >= kWideClasses) {
         for (int r = 0; r < rows_; ++r) solve<true>(a, r, 1);
       } else {
-        const int span = a.size() <= kFewClasses ? kTileRows : kLanes;
+        const int span = rows_at_once(a);
         for (int r = 0; r < rows_; r += span) solve<false>(a, r, least(span, rows_ - r));
       }
     });
   }
 
  private:
-  // Draws lie across the lanes. With few classes, a whole tile of them takes each evaluation
-  // together, to hide the latency of exp. From kWideClasses on, even one vector of draws would
-  // outgrow L1, so there the classes of a single draw lie across the lanes.
-  static constexpr int kFewClasses = 32, kWideClasses = 160;
-
-  struct Cell {
-    Floats x, y, log_prior, weight;
-  };
-
-  static int least(int a, int b) { return a < b ? a : b; }
+  // From this many classes on, even one vector of draws would outgrow L1, so there the classes of a
+  // single draw lie across the lanes.
+  static constexpr int kWideClasses = 160;
 
   // Calls visit(cell, lane, row, column) for each value.
   template <bool Wide, class Visit>
@@ -179,12 +222,7 @@ class AnchorSolver {
 
     for (int e = 0; e < p_.evaluations; ++e) {
       if (__atomic_load_n(job_.stop, __ATOMIC_RELAXED)) return;
-      const Evaluation row = p_.table[e];
-      if (a.size() == 2) {
-        for (Cell* cell = cells; cell < end; cell += 2) evaluate_pair(a, row, cell[0], cell[1]);
-      } else {
-        for (Cell* cell = cells; cell < end; cell += length) evaluate<Wide>(a, row, cell, length);
-      }
+      evaluate_all<Wide>(a, p_.table[e], cells, end, length);
       if (e == 0 && !p_.keeps_prior) write(&Cell::weight, job_.posterior);
     }
     write(&Cell::y, job_.draws);
@@ -192,34 +230,6 @@ class AnchorSolver {
 
   INLINE static float& at(Floats& vector, int lane) {
     return reinterpret_cast<float*>(&vector)[lane];
-  }
-
-  INLINE static Floats logit(const Attribute& a, const Evaluation& e, const Cell& cell) {
-    return cell.log_prior + e.evidence * a.spread * cell.y;
-  }
-
-  INLINE static void step(const Attribute& a, const Evaluation& e, Cell& cell, Floats posterior) {
-    cell.weight = posterior;
-    advance(e, a.to_state(posterior), &cell.x, &cell.y);
-  }
-
-  template <bool Wide>
-  INLINE static void evaluate(const Attribute& a, const Evaluation& e, Cell* cells, int length) {
-    Floats top = splat(-__builtin_inff()), sum{};
-    for (int s = 0; s < length; ++s) top = at_least(cells[s].weight = logit(a, e, cells[s]), top);
-    if (Wide) top = splat(max_lanes(top));
-    for (int s = 0; s < length; ++s) sum += cells[s].weight = exp_negative(cells[s].weight - top);
-    const Floats factor = 1.0f / (Wide ? splat(sum_lanes(sum)) : sum);
-    for (int s = 0; s < length; ++s) step(a, e, cells[s], cells[s].weight * factor);
-  }
-
-  // The softmax of two classes takes one exp.
-  INLINE static void evaluate_pair(const Attribute& a, const Evaluation& e, Cell& no, Cell& yes) {
-    const Floats lead = logit(a, e, yes) - logit(a, e, no);
-    const Floats odds = exp_negative(lead > 0 ? -lead : lead);
-    const Floats more = 1.0f / (1.0f + odds), less = odds * more;
-    step(a, e, no, lead > 0 ? less : more);
-    step(a, e, yes, lead > 0 ? more : less);
   }
 
   const Program& p_;

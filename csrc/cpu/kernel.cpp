@@ -72,6 +72,7 @@ class Solver {
     y_ = x_ + p.state + 1;
     log_prior_ = y_ + p.state + 1;
     out_ = log_prior_ + p.state + 1;
+    cells_ = reinterpret_cast<Cell*>(out_ + p.state + 1);
     int image = int(first_row / job.n), position = int(first_row % job.n);
     for (int r = 0; r < rows; ++r) {
       image_[r] = image;
@@ -83,7 +84,7 @@ class Solver {
   template <class Math>
   void run() {
     start();
-    for (int e = 0; e < p_.evaluations; ++e) {
+    for (int e = 0, next; e < p_.evaluations; e = next) {
       if (__atomic_load_n(job_.stop, __ATOMIC_RELAXED)) return;
       scale_ = p_.scale + std::int64_t(e) * kUnits;
       shift_ = p_.shift + std::int64_t(e) * kUnits;
@@ -97,9 +98,9 @@ class Solver {
       block<Math, 3, true>(tile_.h2, tile_.h1);
       block<Math, 4, true>(tile_.h1, tile_.h0);
       output();
-      if (p_.anchored) posterior(p_.table[e].evidence);
+      for (next = e + 1; next < p_.evaluations && !p_.table[next].fresh;) ++next;
+      p_.anchored ? follow_anchor(e, next) : step(p_.table[e]);
       if (p_.anchored && e == 0) write(out_, job_.posterior);
-      step(p_.table[e]);
     }
     write(y_, job_.draws);
   }
@@ -281,39 +282,41 @@ class Solver {
     });
   }
 
-  // Turns net into softmax(z), in place.
-  void posterior(float evidence) {
+  // The evaluations from `begin` to `end`, which all use the net in out_. While it is held, nothing
+  // ties the attributes together. Evaluation 0 leaves its posterior in out_.
+  void follow_anchor(int begin, int end) {
     for_attributes(p_, [&](const Attribute a) {
-      const int first = a.first, last = a.last;
-      for (int r = 0; r < rows_; r += kLanes) {
-        Floats top = splat(-__builtin_inff()), sum{};
-        for (int s = first; s < last; ++s) {
-          const Floats net = s > first ? load(out_[s] + r) : Floats{};
+      for (int first = 0, span = rows_at_once(a); first < rows_; first += span) {
+        const auto for_cells = [&](auto visit) INLINE_LAMBDA {
+          Cell* cell = cells_;
+          for (int r = first; r < least(first + span, rows_); r += kLanes) {
+            for (int s = a.first; s < a.last; ++s) visit(*cell++, s, r);
+          }
+          return cell;
+        };
+        Cell* const last = for_cells([&](Cell& cell, int s, int r) INLINE_LAMBDA {
+          const Floats net = s > a.first ? load(out_[s] + r) : Floats{};
+          cell.x = load(x_[s] + r);
+          cell.y = load(y_[s] + r);
           // net * 0 is NaN where net overflowed, which the softmax would take for certainty.
-          const Floats z = load(log_prior_[s] + r) + evidence * a.spread * load(y_[s] + r) + net;
-          store(out_[s] + r, z + net * 0.0f);
-          top = at_least(z, top);
+          cell.log_prior = load(log_prior_[s] + r) + net + net * 0.0f;
+        });
+        for (int e = begin; e < end; ++e) {
+          evaluate_all<false>(a, p_.table[e], cells_, last, a.size());
+          if (e == 0) for_cells([&](Cell& cell, int s, int r) { store(out_[s] + r, cell.weight); });
         }
-        for (int s = first; s < last; ++s) {
-          const Floats weight = exp_negative(load(out_[s] + r) - top);
-          store(out_[s] + r, weight);
-          sum += weight;
-        }
-        const Floats factor = 1.0f / sum;
-        for (int s = first; s < last; ++s) store(out_[s] + r, load(out_[s] + r) * factor);
+        for_cells([&](Cell& cell, int s, int r) INLINE_LAMBDA {
+          store(x_[s] + r, cell.x);
+          store(y_[s] + r, cell.y);
+        });
       }
     });
   }
 
   void step(const Evaluation e) {
-    for_attributes(p_, [&](const Attribute a) {
-      for (int s = a.first; s < a.last; ++s) {
-        for (int r = 0; r < rows_; r += kLanes) {
-          const Floats out = load(out_[s] + r);
-          advance(e, p_.anchored ? a.to_state(out) : out, x_[s] + r, y_[s] + r);
-        }
-      }
-    });
+    for (int s = 0; s < p_.state; ++s) {
+      for (int r = 0; r < rows_; r += kLanes) advance(e, load(out_[s] + r), x_[s] + r, y_[s] + r);
+    }
   }
 
   void write(State from, float* to) {
@@ -328,6 +331,7 @@ class Solver {
   const int rows_;
   Tile& tile_;
   State x_, y_, log_prior_, out_;
+  Cell* cells_;
   const float *scale_ = nullptr, *shift_ = nullptr;
   int image_[kTileRows], draw_[kTileRows];
 };

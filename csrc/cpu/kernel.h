@@ -38,6 +38,7 @@ struct Matrix {
 
 struct Evaluation {
   float input_scale, evidence, u, v, to_y, to_x;
+  float fresh;  // 0 if it holds the last net, which only an anchored head can
 };
 
 // fastflow/head/program.py, packed.
@@ -135,9 +136,9 @@ struct Kernels {
   void (*condition)(const Program&, const Job&, int first_image, int images, int panel);
   // Fills from_noise, for some draws of the first image.
   void (*share)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
-  // `states` holds 4 * (state + 1) * kTileRows floats.
+  // `states` holds 8 * (state + 1) * kTileRows floats, and starts on a cache line.
   void (*solve)(const Program&, const Job&, std::int64_t first_row, int rows, Tile&, float* states);
-  // The same without a UNet. `states` starts on a cache line.
+  // The same without a UNet, in half as many `states`.
   void (*solve_anchor)(const Program&, const Job&, std::int64_t first_row, int rows, float* states);
   // An image's mean, if the program keeps the prior. After just one evaluation, also its draws.
   void (*keep_prior)(const Program&, const Job&, int image, float* states, float* mean);

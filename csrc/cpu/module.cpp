@@ -94,7 +94,10 @@ std::unique_ptr<Sampler> make(const std::string& isa, bool half, bool anchored,
   };
   Arrays a = {};
   a.inverse_temperature = get("inverse_temperature", {state});
-  a.table = get("table", {evaluations, 6});
+  a.table = get("table", {evaluations, 7});
+  const auto* table = reinterpret_cast<const Evaluation*>(a.table);
+  require(std::all_of(table, table + (anchored ? 1 : evaluations), [](auto e) { return e.fresh; }),
+          "only an anchored program can hold its net, and not at the first evaluation");
   if (!unet) return std::make_unique<Sampler>(kernels, p, a);
   a.gate_weight = get("gate_weight", {kGates, features});
   a.gate_bias = get("gate_bias", {kGates});

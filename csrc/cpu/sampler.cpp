@@ -182,10 +182,13 @@ void Sampler::pack_unet(const Arrays& arrays) {
 
 double Sampler::multiplications(const Call& call) const {
   const Program& p = program_;
-  if (!p.unet) return call.images * (call.width + kAnchorCost * p.state * call.n * p.evaluations);
+  const double anchor = kAnchorCost * p.state * call.n * p.evaluations;
+  if (!p.unet) return call.images * (call.width + anchor);
+  const auto fresh =
+      std::count_if(p.table, p.table + p.evaluations, [](auto e) { return e.fresh; });
   double evaluation = double(p.state) * (kWidths[0] + kWidths[4]);
   for (int i = 0; i < 4; ++i) evaluation += kWidths[i] * kWidths[i + 1];
-  return call.images * (double(p.features) * kGates + evaluation * call.n * p.evaluations);
+  return call.images * (double(p.features) * kGates + evaluation * call.n * fresh + anchor);
 }
 
 void Sampler::prepare_unet(const Call& call, std::size_t images, Job& job) const {
@@ -275,7 +278,7 @@ void Sampler::run_block(const Job& job, int images, int threads, float* mean) co
   const std::int64_t rounds = divide_up<std::int64_t>(rows, std::int64_t(threads) * kTileRows);
   const std::int64_t tiles = std::min(rounds * threads, divide_up<std::int64_t>(rows, kGroupRows));
 
-  const std::size_t floats = std::max(2 * p.gate.words, 4 * (p.state + 1) * kTileRows);
+  const std::size_t floats = std::max(2 * p.gate.words, 8 * (p.state + 1) * kTileRows);
   const auto memory = thread_memory(threads, sizeof(Tile) + floats * sizeof(float));
 
 #pragma omp parallel num_threads(threads)

@@ -46,7 +46,9 @@ struct Draw {
     });
   }
 
-  DEVICE void advance(const Step& e, bool first) {
+  // Through the evaluation's own step, and those that hold its net.
+  DEVICE void advance(const Evaluation& evaluation, bool first) {
+    Step e = evaluation.step;
     const auto net = [&](u32 c) {
       return tile.io(row, c) * job.columns[c].out_scale + job.columns[c].out_bias;
     };
@@ -58,16 +60,21 @@ struct Draw {
     if (!job.posteriors) return for_columns([&](u32 c) { step(c, net(c)); });
 
     for_columns([&](u32 c) {
-      const float out = net(c), evidence = e.evidence * job.columns[c].spread * tile.y(row, c);
+      const float out = net(c);
       // 0·out is NaN where out overflowed to −inf, which the softmax would take for certainty.
-      tile.io(row, c) = log_prior[c] + evidence + out + 0 * out;
+      tile.io(row, c) = log_prior[c] + out + 0 * out;
     });
-    for_posterior(
-        job, [&](u32 c) { return tile.io(row, c); },
-        [&](u32 c, float posterior) {
-          if (first) store(job.posteriors, c, posterior);
-          step(c, job.columns[c].to_state(posterior));
-        });
+    const auto logit = [&](u32 c) {
+      return tile.io(row, c) + e.evidence * job.columns[c].spread * tile.y(row, c);
+    };
+#pragma unroll 1
+    for (u32 next = u32(evaluation.held_begin);; e = job.steps[next++], first = false) {
+      for_posterior(job, logit, [&](u32 c, float posterior) {
+        if (first) store(job.posteriors, c, posterior);
+        step(c, job.columns[c].to_state(posterior));
+      });
+      if (next == u32(evaluation.held_end)) break;
+    }
   }
 
   DEVICE void pause() const {

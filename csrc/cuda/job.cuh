@@ -20,7 +20,7 @@ struct Column {
   DEVICE float to_state(float probability) const { return (probability - uniform) * spread; }
 };
 
-// A row of the solver's table.
+// A row of the solver's table, without its last column.
 struct Step {
   float input_scale, evidence, u, v, to_y, to_x;
 
@@ -31,10 +31,11 @@ struct Step {
   }
 };
 
+// An evaluation of the UNet. `solve` counts only these, so no turn ends while a net is held.
 struct Evaluation {
   float4 affine[UNITS / 2];  // for two units: both scales, then both shifts
   Step step;
-  float padding[2];  // each block of a cluster copies a half, in multiples of 16 bytes
+  float held_begin, held_end;  // the job's `steps` that follow it and hold its net
 };
 
 // What `condition` leaves for `solve`, for one image.
@@ -70,7 +71,7 @@ struct Job {
   const void* trunk;  // blocks 1 to 4
   const void* last;   // the output layer
   const Evaluation* table;
-  const Step* steps;  // without a UNet, which has no other arrays but these and `columns`
+  const Step* steps;  // every row; without a UNet there are no other arrays but `columns`
 
   DEVICE float start(u32 c, float noise, float log_prior) const {
     return noise_weight * noise + prior_weight * columns[c].to_state(expf(log_prior));

@@ -39,7 +39,7 @@ DEVICE void consume(const Job& job, Shared& shared, u32 consumer) {
       if (column < job.state) tile.io(held_row() + i / 2 % 2 * 8, column) = net[i];
     }
     __syncwarp();
-    Draw{job, tile}.advance(evaluation.step, turn.begin + e == 0);
+    Draw{job, tile}.advance(evaluation, turn.begin + e == 0);
     shared.table.release(e);
   }
   if (turn.begin + turn.count < job.evaluations)

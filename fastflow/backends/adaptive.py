@@ -33,9 +33,9 @@ class Adaptive(Reference):
             level = level.to("cpu", torch.float64).view(1)
             row = coefficients(self.method, level)[0].tolist()
             if self.head is None:
-                return field.slope_given(None, y, row)
+                return field.slope(None, y, row)
             scale, shift = fold_levels(self.head, level)
-            return field.slope(y, scale[0].to(y), shift[0].to(y), row)
+            return field.slope(field.net(y, scale[0].to(y), shift[0].to(y), row[0]), y, row)
 
         first, last = self.levels[0], self.levels[2 if self.method.reaches_end else 1]
         y = field.start(noise)

@@ -26,9 +26,10 @@ ANCHOR_VALUES = 4096
 ANCHOR_SHARE = 100
 
 
-def cost(unet: bool, width: int, evaluations: int) -> float:
+def cost(program: Program) -> float:
     """Of one draw, in evaluations of the UNet. Each is a microsecond or two of one thread."""
-    return evaluations if unet else evaluations * width / ANCHOR_VALUES
+    networks = program.nfe if program.unet else 0
+    return networks + (len(program.table) - networks) * program.space.width / ANCHOR_VALUES
 
 
 def survive_forks() -> None:
@@ -59,7 +60,7 @@ class Cpu(Backend):
         }
         hidden = program.hidden_weights if isinstance(program, UnetProgram) else ()
         self.unet = program.unet
-        self.cost = cost(program.unet, program.space.width, len(program.table))
+        self.cost = cost(program)
         self.sampler = _cpu.Sampler(
             isa or _cpu.instruction_sets()[0],
             precision == "half",

@@ -1,6 +1,7 @@
 """The checks of the GPU backends, each against the `torch` backend that it replaces."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from fastflow.common.qualification.trials import Trial
 from fastflow.head.methods import METHODS
 from fastflow.head.network import Head
 from fastflow.head.program import exact_copy, fold, fold_weights
-from fastflow.head.solvers import tabulate
+from fastflow.head.solvers import Schedule, tabulate
 from fastflow.head.space import Space
 
 _SHARED = ("fastflow.backends.reference", "fastflow.backends.scaling", "fastflow.head")
@@ -61,6 +62,8 @@ JOBS = (
     Job((17,), "ccfm", True, "euler", (2, 9), n=7, load=300, shared_noise=False, features=1280),
     Job((4, 4, 4), "edm", True, "euler", (1, 1), n=1, load=3, features=33),
     Job((128,), "ve", False, "heun", (2, 18), n=101, load=101, features=1),
+    Job((2,) * 13, "ccfm", True, "multirate", (3, 9), n=100, load=300, timed=True),
+    Job((2, 3), "edm", True, "multirate", (4, 18), n=13, load=48, shared_noise=False, features=37),
     Job((2,), "ccfm", True, "single", (1, 1), n=100, load=0, unet=False),
     Job((2,), "ccfm", True, "heun", (4, 12), n=100, load=600, timed=True, unet=False),
     Job((2, 3, 4), "vp", True, "heun", (2, 18), n=13, load=300, shared_noise=False, unet=False),
@@ -77,7 +80,7 @@ def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
         levels = method.levels(job.steps[1], max(job.sizes))[: job.steps[0] + 1]
         if not job.unet:
             silence(head)
-        steps = tabulate(job.solver, levels)
+        steps = _schedule(job.solver, levels)
         # The exact answer always comes through the UNet.
         program, whole = fold(head, steps), fold_weights(exact_copy(head), steps)
         images = job.load * _processors(device) // job.n + 1
@@ -94,6 +97,16 @@ def trials(device: torch.device, name: str, precision: str) -> Iterator[Trial]:
             TOLERANCE[precision if job.unet else "float32"],
             partial(_run, Reference(program, device, "float32"), *inputs) if job.timed else None,
         )
+
+
+def _schedule(solver: str, levels: Tensor) -> Schedule:
+    if solver != "multirate":
+        return tabulate(solver, levels)
+    # These paths stop early, so the UNet runs early too. Its net serves one row, or two, or more.
+    heun = tabulate("heun", levels)
+    fresh = torch.zeros_like(heun.fresh)
+    fresh[[0, 2, 3]] = 1
+    return replace(heun, fresh=fresh)
 
 
 def _processors(device: torch.device) -> int:

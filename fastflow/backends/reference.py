@@ -9,7 +9,7 @@ from torch.nn.functional import layer_norm, linear
 from fastflow.backends.base import Backend, Output
 from fastflow.common.tensors import slices
 from fastflow.head.network import GATE_WIDTHS, NORM_EPS, WIDTHS
-from fastflow.head.program import Program, UnetProgram
+from fastflow.head.program import FRESH, Program, UnetProgram
 
 # Draws solved at once: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
 CPU_ROWS = 1024
@@ -38,12 +38,6 @@ class Field:
         p = self.program
         return p.start[0] * noise + p.start[1] * p.space.to_state(self.log_prior.exp())
 
-    def slope(
-        self, y: Tensor, scale: Tensor, shift: Tensor, row: Sequence[float]
-    ) -> tuple[Tensor, Tensor | None]:
-        """dx/dlevel at y, and an anchored head's posterior there."""
-        return self.slope_given(self.net(y, scale, shift, row[0]), y, row)
-
     def net(self, y: Tensor, scale: Tensor, shift: Tensor, input_scale: float) -> Tensor:
         p = self.program
         assert isinstance(p, UnetProgram)
@@ -57,10 +51,10 @@ class Field:
         h4 = torch.addcmul(b[4], linear(h3 * g[3], w4), a[4]).relu() + h0
         return linear(h4, p.out_weight, p.out_bias)
 
-    def slope_given(
+    def slope(
         self, net: Tensor | None, y: Tensor, row: Sequence[float]
     ) -> tuple[Tensor, Tensor | None]:
-        """`slope`, from the UNet's output. None leaves the anchor alone."""
+        """dx/dlevel at y, and an anchored head's posterior there. None leaves the anchor alone."""
         p, (evidence, u, v) = self.program, row[1:4]
         if net is not None and not p.anchored:
             return u * y + v * net, None
@@ -74,12 +68,11 @@ def evaluations(
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     """After each evaluation of the head, the next state and the posterior that it found."""
     x = y = field.start(noise)
-    p = field.program
+    p, net = field.program, None
     for e, row in enumerate(table):
-        if isinstance(p, UnetProgram):
-            slope, posterior = field.slope(y, p.scale[e], p.shift[e], row)
-        else:
-            slope, posterior = field.slope_given(None, y, row)
+        if isinstance(p, UnetProgram) and row[FRESH]:
+            net = field.net(y, p.scale[e], p.shift[e], row[0])
+        slope, posterior = field.slope(net, y, row)
         y, x = x + row[4] * slope, x + row[5] * slope
         yield y, posterior
 

@@ -157,10 +157,12 @@ class Triton(Backend):
             # One product gives an image's gates and what its prior adds to block 0.
             self.projection = torch.block_diag(p.gate_weight, p.prior_weight).to(device, dtype)
             self.projection_bias = pad(p.gate_bias, (0, WIDTHS[0])).to(device, dtype)
-        tables = (t.float().contiguous().to(device) for t in (torch.stack(columns), program.table))
+        table = pad(program.table, (0, 0, 0, 1), value=1)  # a last fresh row ends any hold
+        tables = (t.float().contiguous().to(device) for t in (torch.stack(columns), table))
         self.constants = [*unet, *tables]
         self.inverse_temperature = program.inverse_temperature.float().to(device)
-        self.evaluations = len(program.table)
+        self.evaluations = program.loops
+        self.holds = program.loops < len(program.table)
         self.too_large: set[tuple[Tile, bool]] = set()
         self.hardware = (1, 2**20)
         if device.type == "cuda":
@@ -185,6 +187,7 @@ class Triton(Backend):
             "group": self.padded if len(sizes) == 1 else sizes[0] if even else 0,
             "anchored": self.anchored,
             "unet": self.unet,
+            "holds": self.holds,
             "rows": tile.rows,
             "chunk": tile.chunk,
             "one_image": one_image,

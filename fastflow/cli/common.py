@@ -63,8 +63,8 @@ def add_sampling_arguments(parser: ArgumentParser, backends: bool) -> None:
         "sampling", "A calibrated model has its own defaults."
     ).add_argument
     add("-n", "--n", type=count, help="draws for each image (default: 100)")
-    add("--solver", help="single, euler, heun or dopri5 (default: the method's own)")
-    add("--steps", type=count, help="for euler and heun (default: 18)")
+    add("--solver", help="single, euler, heun, multirate or dopri5 (default: the method's own)")
+    add("--steps", type=count, help="default: 18, or for multirate 6 evaluations of the UNet")
     add("--seed", type=int, help="for the noise (default: 0)")
     if backends:
         add("--backend", help="auto (the default), torch, cpu, triton or cuda")

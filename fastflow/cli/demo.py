@@ -56,7 +56,7 @@ def run(args: Namespace) -> None:
         classifier_lr=1e-2,
         flip=False,
     )
-    calibration = fastflow.calibrate(model, val, coverage=0.94, solver="heun", progress=False)
+    calibration = fastflow.calibrate(model, val, coverage=0.94, solver="multirate", progress=False)
 
     truth = torch.from_numpy(labels[1300:])
     result = fastflow.sample(model, test)

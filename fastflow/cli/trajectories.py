@@ -30,8 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="FILE", help="a .png, .svg or .pdf")
     add("--label", action=Once, metavar="ATTRIBUTE", help="default: the model's first")
     add("-n", "--n", type=count, default=20, help="draws (default: 20)")
-    add("--solver", default="heun", choices=["euler", "heun"], help="default: heun")
-    add("--steps", type=count, default=18, help="default: 18")
+    add("--solver", default="heun", choices=["euler", "heun", "multirate"], help="default: heun")
+    add("--steps", type=count, help="default: 18, or for multirate 6 evaluations of the UNet")
     add("--seed", type=int, default=0, help="for the noise (default: 0)")
     add("--overwrite", action="store_true", help="replace what is at --out")
 

@@ -18,8 +18,17 @@ class Method(ABC):
     anchored: bool
 
     name: ClassVar[str]
-    default_solver: ClassVar[str]
+    straight: ClassVar[bool]  # whether a single step reaches the mean label
     reaches_end: ClassVar[bool]  # whether the slope exists at the last level
+
+    @property
+    def draws_solver(self) -> str:
+        """The one to take for samples of the label."""
+        return "multirate" if self.anchored else "heun"
+
+    @property
+    def default_solver(self) -> str:
+        return "single" if self.straight else self.draws_solver
 
     @abstractmethod
     def levels(self, steps: int, classes: int) -> Tensor:
@@ -36,6 +45,10 @@ class Method(ABC):
     @abstractmethod
     def evidence(self, level: Tensor) -> Tensor:
         """α/s²: the weight of x·μ_k in the exact log-posterior of class k."""
+
+    @abstractmethod
+    def noise_ratio(self, level: Tensor) -> Tensor:
+        """s/α, which puts the levels of all methods on one scale."""
 
     @abstractmethod
     def slope(self, level: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +71,7 @@ class FlowMatching(Method):
     """CCFM: the straight path x = t·μ + (1 − t)·ε + σ·ε′, for t from 0 to 1."""
 
     name = "ccfm"
-    default_solver = "single"
+    straight = True
     reaches_end = True
     SIGMA = 0.05
 
@@ -76,6 +89,9 @@ class FlowMatching(Method):
 
     def evidence(self, level: Tensor) -> Tensor:
         return level / self._variance(level)
+
+    def noise_ratio(self, level: Tensor) -> Tensor:
+        return self._variance(level).sqrt() / level
 
     def slope(self, level: Tensor) -> tuple[Tensor, Tensor]:
         if not self.anchored:
@@ -103,7 +119,7 @@ class Diffusion(Method):
     or VE's own time put much of the probability on the wrong class.
     """
 
-    default_solver = "heun"
+    straight = False
     reaches_end = False
 
     @abstractmethod
@@ -129,6 +145,9 @@ class Diffusion(Method):
 
     def evidence(self, level: Tensor) -> Tensor:
         return level**-2
+
+    def noise_ratio(self, level: Tensor) -> Tensor:
+        return level
 
     def slope(self, level: Tensor) -> tuple[Tensor, Tensor]:
         if self.anchored:

@@ -12,6 +12,8 @@ from fastflow.head.network import NORM_EPS, Head, needs_unet
 from fastflow.head.solvers import Schedule
 from fastflow.head.space import Space
 
+FRESH = 6  # the table's last column: 1 where the UNet runs, and 0 where its last `net` is held
+
 
 @dataclass(frozen=True)
 class Program:
@@ -27,7 +29,17 @@ class Program:
     anchored: bool  # always, unless there is a UNet
     start: tuple[float, float]  # the first state's weights on the noise and on the prior's mean
     inverse_temperature: Tensor  # [S]
-    table: Tensor  # [evaluations, 6]: input scale, evidence, u, v, to_y, to_x
+    table: Tensor  # [evaluations, 7]: input scale, evidence, u, v, to_y, to_x, fresh
+
+    @property
+    def nfe(self) -> int:
+        """The evaluations that run the UNet, or would if there were one."""
+        return int(self.table[:, FRESH].sum())
+
+    @property
+    def loops(self) -> int:
+        """Of a GPU kernel, in which the rows that hold a `net` go with the one that made it."""
+        return self.nfe if self.unet else len(self.table)
 
     def tensors(self) -> dict[str, Tensor]:
         """The fields that are a single tensor."""
@@ -120,7 +132,7 @@ def _anchor_fields(head: Head, temperature: Tensor, schedule: Schedule) -> dict[
         "anchored": head.method.anchored,
         "start": head.start,
         "inverse_temperature": head.space.per_column(1 / temperature),
-        "table": torch.column_stack([columns, schedule.to_y, schedule.to_x]),
+        "table": torch.column_stack([columns, schedule.to_y, schedule.to_x, schedule.fresh]),
     }
 
 

@@ -53,7 +53,7 @@ def calibrate(
             that `fit` did not use. `delta` is 0.05 by default.
         score: "confidence", "entropy", "votes", "interval" or "ttest".
         n, solver, steps, seed: How to sample. They become the model's defaults. The solver is the
-            method's own, or Heun for a score that needs draws.
+            model's own, or for a score that needs draws "multirate" ("heun" without an anchor).
         precision: A threshold set under "int8" holds only there, and any other everywhere else.
     """
     check_score(score)
@@ -67,9 +67,10 @@ def calibrate(
     for name, value in target.items():
         if not (0 < value < 1 or (name, value) == ("coverage", 1)):
             raise ValueError(f"{name} must lie between 0 and 1, not {value!r}")
-    solver = solver or ("heun" if score in FROM_DRAWS else None)
+    method = require_model(model).method
+    solver = solver or (method.draws_solver if score in FROM_DRAWS else None)
     # Not the options of an earlier calibration, which `Job` would start from.
-    options = Options.resolve(require_model(model).method, None, n, solver, steps, seed)
+    options = Options.resolve(model.default_solver, None, n, solver, steps, seed)
     job = Job(model, *options, precision=precision)
 
     reader = Reader(model.attributes, label, file=file, root=root, encoding=encoding, split=split)

@@ -43,7 +43,9 @@ class Job:
         self.shares_noise = isinstance(noise, str) and noise == "shared"
         if not (seed is None or isinstance(noise, str)):
             raise ValueError("seed= does nothing when noise= is a tensor: pass only one of them")
-        self.options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+        self.options = Options.resolve(
+            model.default_solver, model.calibration, n, solver, steps, seed
+        )
         self.head = model.head
         self.precision = Precision.resolve(precision, backend, self.head)
         self.head_weights = weight_cache(self.head)

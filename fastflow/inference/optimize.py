@@ -29,7 +29,9 @@ def optimize(
     head = require_model(model).head
     precisions = Precision.resolve(precision, backend, head)
     caches = [weight_cache(own, read=True) for own in (head, operator_head(head))]
-    _, solver, steps, _ = Options.resolve(model.method, model.calibration, None, None, None, None)
+    _, solver, steps, _ = Options.resolve(
+        model.default_solver, model.calibration, None, None, None, None
+    )
     name = plan(caches[0], solver, steps, backend, precisions.head, wait=True).backend.name
     if model.classifier is not None:
         caches.append(weight_cache(model.classifier, model, read=True))

@@ -31,8 +31,10 @@ def sample(
         images: A folder, or one or many of: paths, bytes, file objects, PIL images, and uint8 RGB
             arrays or tensors (see `from_bgr`). Or a float tensor that is already preprocessed.
         n: 100 by default.
-        solver: "single", "euler", "heun" or the adaptive "dopri5". By default, the method's own.
-        steps: For "euler" and "heun"; 18 by default.
+        solver: "single", "euler", "heun", "multirate" or the adaptive "dopri5". By default
+            "single" for ccfm, and for diffusion "multirate", or "heun" without an anchor.
+        steps: For "euler" and "heun", 18 by default. For "multirate" they are the UNet's
+            evaluations, 6 by default.
         seed: For the noise, unless that is a tensor; 0 by default.
         noise: "shared" starts every image from one table, so that its answer does not depend on
             its batch. "independent" is for statistics across images. Or a tensor, [n, state] or

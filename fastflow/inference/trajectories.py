@@ -15,7 +15,7 @@ from fastflow.head.network import WIDTHS
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import fold
 from fastflow.head.rows import check_values, read_rows
-from fastflow.head.solvers import DEFAULT_STEPS, schedule
+from fastflow.head.solvers import schedule, step_levels
 from fastflow.inference.job import require_model
 from fastflow.inputs.images import Images
 from fastflow.model.model import Model
@@ -24,7 +24,7 @@ from fastflow.sampler.options import Options
 
 @dataclass(frozen=True)
 class Trajectories:
-    """Where each draw stood after each step."""
+    """Where each draw stood after each step. Under multirate, those are the anchor's steps."""
 
     method: str
     attributes: dict[str, list[str]]
@@ -38,7 +38,7 @@ def trajectories(
     n: int = 20,
     *,
     solver: str = "heun",
-    steps: int = DEFAULT_STEPS["heun"],
+    steps: int | None = None,
     seed: int = 0,
 ) -> Trajectories:
     """The paths of `n` draws for each image."""
@@ -57,7 +57,7 @@ def trajectories_features(
     n: int = 20,
     *,
     solver: str = "heun",
-    steps: int = DEFAULT_STEPS["heun"],
+    steps: int | None = None,
     seed: int = 0,
 ) -> Trajectories:
     """The paths that end in `sample_features`'s draws under the same options."""
@@ -66,7 +66,8 @@ def trajectories_features(
     features, logits = (t.detach().to(device).float() for t in read_rows(head, features, logits))
     check_values(head, features, logits)
     # Paths are not cut into parts, so the head's widest layer is in memory for every draw.
-    size = len(features) * n * (steps * model.space.width + max(WIDTHS))
+    levels = step_levels(head.method, solver, steps, classes)
+    size = len(features) * n * ((len(levels) - 1) * model.space.width + max(WIDTHS))
     check_limit("the size of these paths in numbers", size, MAX_KEPT_VALUES // 8)
     planned = schedule(head.method, solver, steps, classes)
     backend = Reference(fold(head, planned), device, "float32")
@@ -77,15 +78,15 @@ def trajectories_features(
     # Heun's first guess at each step is not on the path.
     ends = [y for y, row in zip(states, backend.table, strict=True) if row[4] == row[5]]
     path = torch.stack([field.start(noise), *ends], dim=2)
-    return Trajectories(
-        head.method.name, model.attributes, head.method.levels(steps, classes), path
-    )
+    return Trajectories(head.method.name, model.attributes, levels, path)
 
 
-def _options(model: Model, n: int, solver: str, steps: int, seed: int) -> tuple[int, int, int]:
-    if solver not in ("euler", "heun"):
-        raise ValueError(f'a path needs solver="euler" or "heun", not {solver!r}')
-    options = Options.resolve(require_model(model).method, None, n, solver, steps, seed)
+def _options(
+    model: Model, n: int, solver: str, steps: int | None, seed: int
+) -> tuple[int, int, int]:
+    if solver not in ("euler", "heun", "multirate"):
+        raise ValueError(f'a path needs solver="euler", "heun" or "multirate", not {solver!r}')
+    options = Options.resolve(require_model(model).default_solver, None, n, solver, steps, seed)
     assert options.steps is not None
     return options.n, options.steps, options.seed
 

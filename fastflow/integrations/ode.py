@@ -15,7 +15,7 @@ from fastflow.common.checks import positive_integer
 from fastflow.common.cuda_graphs import Recorder
 from fastflow.common.extras import require
 from fastflow.common.locks import Lock
-from fastflow.head.solvers import check_solver, tabulate
+from fastflow.head.solvers import SOLVERS, check_solver, tabulate
 
 State = TypeVar("State", Tensor, tuple[Tensor, ...])
 Parts = tuple[Tensor, ...]
@@ -54,7 +54,9 @@ def solve(
     if not (isinstance(parts, tuple) and parts and all(map(_is_state, parts))):
         raise TypeError("x must be a floating-point or complex tensor, or a tuple of them")
     times = _check_times(t)
-    check_solver(solver)
+    if solver == "multirate":
+        raise ValueError('multirate needs the anchor of a fastflow head: use solver="heun"')
+    check_solver(solver, tuple(name for name in SOLVERS if name != "multirate"))
     if solver in ("single", "dopri5") and steps is not None:
         raise ValueError(f'{solver} picks its own steps: use solver="heun"')
     if solver == "single" and len(times) != 2:

@@ -103,9 +103,11 @@ def export(
     )
     check_output(path, overwrite, [*model.files, *named])
     check_suffix(path, [".onnx"])
-    options = Options.resolve(model.method, model.calibration, n, solver, steps, seed)
+    options = Options.resolve(model.default_solver, model.calibration, n, solver, steps, seed)
     if options.solver == "dopri5":
-        raise ValueError("dopri5 picks its own steps, so it cannot be exported: use heun")
+        raise ValueError(
+            f"dopri5 picks its own steps, so it cannot be exported: use {model.method.draws_solver}"
+        )
     planned = schedule(model.method, options.solver, options.steps, max(model.space.sizes))
     check_limit("the number of evaluations", len(planned.level), MAX_EXPORTED_EVALUATIONS)
     plain = model

@@ -89,7 +89,7 @@ class FlowClassifier(ClassifierMixin, BaseEstimator):
         model = Model.from_features(
             features.shape[1], list(classes), method=self.method, anchored=self.anchored
         ).to(self.device)
-        Options.resolve(model.method, None, self.n, None, None, None)
+        Options.resolve(model.default_solver, None, self.n, None, None, None)
         seed = int(check_random_state(self.random_state).randint(2**31))
         try:
             sides = split_rows(labels.tolist(), row_ids.tolist(), self.validation_fraction, seed)

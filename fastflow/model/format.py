@@ -22,6 +22,7 @@ from fastflow.common.locks import locked_folder
 from fastflow.common.stored import Format
 from fastflow.common.thresholds import Calibration
 from fastflow.common.weights import cpu_copy, plain_name
+from fastflow.head.solvers import SOLVERS
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.model import hub, seen
 from fastflow.model.card import CARD, card, is_replaceable
@@ -175,6 +176,8 @@ def _read_config(path: Path, text: bytes) -> dict[str, Any]:
             raise ValueError(f"{path} is damaged: its field {name!r} is missing or wrong")
     if not WEIGHTS.fullmatch(config["weights"]):
         raise ValueError(f"{path} is damaged: it names the weights {config['weights']!r:.80}")
+    if "default_solver" in config and config["default_solver"] not in SOLVERS:
+        raise ValueError(f"{path} is damaged: its field 'default_solver' is wrong")
     if config["calibration"] is not None and not _is_calibration(config):
         raise ValueError(f"{path} is damaged: its calibration does not fit the model")
     return config

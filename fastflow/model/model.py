@@ -115,6 +115,7 @@ class Model(nn.Module):
         self.space = Space(tuple(map(len, self.attributes.values())))
         check_limit("the number of classes over all attributes", self.space.width, MAX_STATE)
         self.method = METHODS[method](bool(anchored))
+        self.default_solver = self.method.default_solver  # unless it is calibrated for another
         self.feature_layer = feature_layer
         self.calibration: Calibration | None = None
         self.quantised: Quantised | None = None
@@ -207,7 +208,7 @@ class Model(nn.Module):
         """
         if logits is None:
             inputs, logits = self.encode(self._as_batch(inputs), training=None)
-        options = Options.resolve(self.method, self.calibration, None, None, None, None)
+        options = Options.resolve(self.default_solver, self.calibration, None, None, None, None)
         return log_probs(self.head, *read_rows(self.head, inputs, logits), options, self.training)
 
     def _as_batch(self, images: Images) -> Tensor:
@@ -233,6 +234,7 @@ class Model(nn.Module):
             tensors["int8.shape"] = torch.tensor(int8.shape, device="cpu")
         recipe = None if classifier is None else describe_classifier(classifier, self.preprocess)
         fields = describe(self) | {
+            "default_solver": self.default_solver,
             "taps": self.taps,
             "reader": self.head.reading,
             "feature_width": self.head.feature_width,
@@ -351,6 +353,9 @@ def load(
     except recipes.FAILURES as error:
         cause = f"a field is missing: {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load {source.path}: {cause}") from error
+    # Version 1 has no such field, and its diffusion models keep the draws that Heun gave them.
+    earlier = "single" if model.method.straight else "heun"
+    model.default_solver = config.get("default_solver", earlier)
     model.calibration = config["calibration"] and Calibration(**config["calibration"])
     return model.to(device).eval()
 

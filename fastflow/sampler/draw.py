@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fastflow.backends.base import Output
-from fastflow.backends.cpu import cost
 from fastflow.common.checks import MAX_KEPT_VALUES
 from fastflow.common.tensors import slices
 from fastflow.head.network import Head
@@ -42,8 +41,7 @@ def call_size(planned: Plan, width: int, n: int) -> tuple[int, int]:
     """The most images, and the most draws of each, in one call of the backend."""
     draws = max(1, CALL_VALUES // width)
     if planned.on_cpu:
-        each = cost(planned.provenance.unet, width, planned.provenance.nfe)
-        draws = min(draws, max(LEAST_DRAWS, int(CPU_CALL_EVALUATIONS / each)))
+        draws = min(draws, max(LEAST_DRAWS, int(CPU_CALL_EVALUATIONS / planned.cost)))
     return min(CALL_IMAGES, max(1, draws // n)), draws
 
 

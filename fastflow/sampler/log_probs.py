@@ -1,7 +1,6 @@
 """The head's log-probabilities, as `Model.forward` returns them: fused, or with gradients."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastflow.backends.reference import Field, evaluations
 from fastflow.head.network import LOWEST_LOG_PRIOR, Head
-from fastflow.head.program import fold_weights
+from fastflow.head.program import FRESH, fold_weights
 from fastflow.head.solvers import schedule
 from fastflow.head.space import Space
 from fastflow.sampler import operators
@@ -62,14 +61,12 @@ def is_transformed() -> bool:
 class _Recomputed(Field):
     """Keeps no activations: those of 35 evaluations would take about 100 MB for each image."""
 
-    def slope(
-        self, y: Tensor, scale: Tensor, shift: Tensor, row: Sequence[float]
-    ) -> tuple[Tensor, Tensor | None]:
-        def slope(*arguments: Tensor) -> Tensor:
+    def net(self, y: Tensor, scale: Tensor, shift: Tensor, input_scale: float) -> Tensor:
+        def net(*arguments: Tensor) -> Tensor:
             with torch.autocast(y.device.type, enabled=False):
-                return Field.slope(self, *arguments)[0]  # type: ignore[arg-type]
+                return Field.net(self, *arguments)  # type: ignore[arg-type]
 
-        return checkpoint(slope, y, scale, shift, row, use_reentrant=False), None
+        return checkpoint(net, y, scale, shift, input_scale, use_reentrant=False)
 
 
 def _differentiable(
@@ -92,7 +89,9 @@ def _differentiable(
     )
     noise = torch.ops.fastflow.noise(n, space.width, seed, features.device).to(features)
     kind = _Recomputed if len(rows.level) > 1 and not is_transformed() else Field
-    states = evaluations(kind(program, features, logits), noise, program.table)  # type: ignore[arg-type]
+    # No solver that comes here holds its net, and a graph cannot branch on the table's values.
+    table = [(*row[:FRESH], 1) for row in program.table]
+    states = evaluations(kind(program, features, logits), noise, table)
     draws, posterior = list(states)[-1]
     if posterior is None:
         return _soft_log_probs(space, draws.mean(dim=1))

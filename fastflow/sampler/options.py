@@ -8,7 +8,6 @@ import torch
 from fastflow.backends import check_names
 from fastflow.common.checks import MAX_DRAWS, MAX_STEPS, positive_integer
 from fastflow.common.thresholds import Calibration
-from fastflow.head.methods import Method
 from fastflow.head.network import Head
 from fastflow.head.solvers import DEFAULT_STEPS
 
@@ -24,7 +23,7 @@ class Options(NamedTuple):
     @classmethod
     def resolve(
         cls,
-        method: Method,
+        default_solver: str,
         calibration: Calibration | None,
         n: int | None,
         solver: str | None,
@@ -32,7 +31,7 @@ class Options(NamedTuple):
         seed: int | None,
     ) -> "Options":
         usual = calibration.options if calibration else {}
-        solver = solver or usual.get("solver", method.default_solver)
+        solver = solver or usual.get("solver", default_solver)
         if steps is None:
             steps = usual["steps"] if solver == usual.get("solver") else DEFAULT_STEPS.get(solver)
         n = usual.get("n", 100) if n is None else n

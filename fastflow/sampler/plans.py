@@ -10,7 +10,7 @@ import torch
 from fastflow import backends
 from fastflow.backends.adaptive import Adaptive
 from fastflow.backends.base import Backend
-from fastflow.backends.cpu import Cpu
+from fastflow.backends.cpu import Cpu, cost
 from fastflow.backends.reference import Reference
 from fastflow.common.weight_cache import WeightCache
 from fastflow.head.network import Head
@@ -28,6 +28,7 @@ class Plan:
     device: torch.device
     dtype: torch.dtype
     mean_needs_draws: bool  # or else it is the prior, whatever the noise
+    cost: float  # of one draw on a CPU, in evaluations of the UNet
 
     @cached_property
     def on_cpu(self) -> bool:
@@ -56,11 +57,12 @@ def plan(
     chosen, precision = backends.choose(asked, precision, device, head.space.width, wait=wait)
 
     def around(packed: Backend, program: Program, nfe: int) -> Plan:
-        spread = nfe > 1 or not head.method.anchored
+        spread = len(program.table) > 1 or not head.method.anchored
         dtype = torch.float64 if precision == "float64" else torch.float32
         provenance = Provenance(chosen.name, precision, solver, nfe, spread, unet=program.unet)
         evidence = program.table[0, 1].item()
-        return Plan(packed, provenance, device, dtype, program.unet or evidence != 0)
+        each = cost(program) * nfe / program.nfe  # dopri5 takes more steps than its table has
+        return Plan(packed, provenance, device, dtype, program.unet or evidence != 0, each)
 
     def pack() -> Plan:
         if (asked, chosen, precision, device.type) == ("auto", Reference, "float32", "cpu"):
@@ -68,7 +70,7 @@ def plan(
             warnings.warn(f"the head runs in plain torch, as {why}", stacklevel=1)
         weights.seal()
         program = fold(head, schedule(head.method, solver, steps, max(head.space.sizes)))
-        return around(chosen(program, device, precision), program, len(program.table))
+        return around(chosen(program, device, precision), program, program.nfe)
 
     if adaptive:
         dopri5 = Adaptive(head, device, precision)

@@ -25,7 +25,7 @@ class Provenance:
     backend: str
     head_precision: str
     solver: str
-    nfe: int  # the solver's evaluations for each draw
+    nfe: int  # the solver's evaluations of the UNet for each draw, even if it is skipped
     spread: bool  # whether the draws are samples of the label, and not its mean
     engine: str | None = None  # what ran the classifier, if it ran
     classifier_precision: str | None = None
@@ -143,7 +143,7 @@ class Result:
     def score(self, name: str = "confidence") -> Tensor:
         """How sure each label is, where higher is surer.
 
-        "confidence", "entropy" (negated), or from Heun's draws "votes", "interval" (the 95%
+        "confidence", "entropy" (negated), or from real draws "votes", "interval" (the 95%
         interval's width, negated) and "ttest" (the paired t of the two likeliest classes).
         """
         scores.check_score(name)
@@ -235,7 +235,7 @@ class Result:
         if not self.provenance.spread:
             raise ValueError(
                 f"one step takes every draw of an anchored head to the mean label, so {what} would "
-                'show no doubt at all: sample with solver="heun"'
+                'show no doubt at all: sample with solver="multirate"'
             )
 
 

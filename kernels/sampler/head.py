@@ -22,6 +22,8 @@ FROM_PRIOR = tl.constexpr(1152)
 CONDITIONING = tl.constexpr(1664)
 # The rows of `columns`, which has a value for each column of the state. UNIFORM is 1/K.
 SPREAD, UNIFORM, ATTRIBUTE, OUT_SCALE, OUT_BIAS = map(tl.constexpr, range(5))
+# The solver's table. Its last column is 0 where the last net is held, and is read only if `holds`.
+TABLE_COLUMNS, FRESH = tl.constexpr(7), tl.constexpr(6)
 
 
 @triton.jit
@@ -149,6 +151,31 @@ def _network(
     return net
 
 
+@triton.jit
+def _denoise(
+    z: tl.tensor,
+    y: tl.tensor,
+    step: tl.tensor,
+    fields: tl.tensor,
+    attributes: tl.constexpr,
+    group: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The posterior once y's evidence is added to z, and its mean label."""
+    padded: tl.constexpr = y.shape[1]
+    spread = tl.load(fields + SPREAD * padded)
+    attribute = tl.load(fields + ATTRIBUTE * padded)
+    posterior = _softmax(z + tl.load(step + 1) * spread * y, attribute, attributes, group)
+    return posterior, (posterior - tl.load(fields + UNIFORM * padded)) * spread
+
+
+@triton.jit
+def _advance(
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, step: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    slope = tl.load(step + 2) * y + tl.load(step + 3) * out
+    return x + tl.load(step + 5) * slope, x + tl.load(step + 4) * slope
+
+
 # Sizes vary from call to call, and must not each get a compiled kernel of their own.
 @triton.jit(do_not_specialize=["images", "n", "noise_stride", "evaluations"])
 def solve(
@@ -179,6 +206,7 @@ def solve(
     group: tl.constexpr,
     anchored: tl.constexpr,
     unet: tl.constexpr,
+    holds: tl.constexpr,
     rows: tl.constexpr,
     chunk: tl.constexpr,
     one_image: tl.constexpr,
@@ -205,33 +233,38 @@ def solve(
     spread = tl.load(columns + SPREAD * padded + column)
     x += prior_weight * (tl.exp(log_prior) - uniform) * spread
     y = x
-    for e in tl.range(evaluations, disable_licm=unet):
+    e = 0  # the table's row. With `unet`, `evaluations` counts only those that run the UNet.
+    for turn in tl.range(evaluations, disable_licm=unet):
         # The network needs every register, so all but x and y is computed or read again here.
         # The compiler would move that out of the loop, if it could tell that this is 0.
-        zero = e >> 30 << 4 if unet else 0
-        own, step = image + zero, table + 6 * e
+        zero = turn >> 30 << 4 if unet else 0
+        row = e if holds else turn
+        own, step = image + zero, table + TABLE_COLUMNS * row
         if unet:
             out = _network(
                 y * tl.load(step), conditioning + own.to(tl.int64) * CONDITIONING,
-                scale + e * UNITS, shift + e * UNITS,
+                scale + row * UNITS, shift + row * UNITS,
                 w0, w1, w2 + zero, w3 + zero, w4, w_out, chunk,
             )  # fmt: skip
         fields = columns + zero + column
         if unet:
             out = out * tl.load(fields + OUT_SCALE * padded) + tl.load(fields + OUT_BIAS * padded)
         if anchored:
-            own_spread = tl.load(fields + SPREAD * padded)
-            z = _log_prior(log_priors, own, column, state) + tl.load(step + 1) * own_spread * y
+            z = _log_prior(log_priors, own, column, state)
             if unet:
                 # out * 0 is NaN where out overflowed, which the softmax would take for certainty.
                 z = z + out + out * 0.0
-            posterior = _softmax(z, tl.load(fields + ATTRIBUTE * padded), attributes, group)
-            if e == 0:
+            posterior, out = _denoise(z, y, step, fields, attributes, group)
+            if turn == 0:
                 _store(posteriors + zero, posterior, filled + zero, state, True)
-            out = (posterior - tl.load(fields + UNIFORM * padded)) * own_spread
-        slope = tl.load(step + 2) * y + tl.load(step + 3) * out
-        y = x + tl.load(step + 4) * slope
-        x += tl.load(step + 5) * slope
+        x, y = _advance(x, y, out, step)
+        if holds:
+            # A loop of their own: a branch around the network would spill twice as much.
+            e += 1
+            while tl.load(table + TABLE_COLUMNS * e + FRESH) == 0:
+                held = table + TABLE_COLUMNS * e
+                x, y = _advance(x, y, _denoise(z, y, held, fields, attributes, group)[1], held)
+                e += 1
     _store(draws, y, filled, state, True)
     if anchored:
         # A draw that overflowed at a later evaluation must spoil its image's mean too.

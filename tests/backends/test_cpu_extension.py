@@ -78,6 +78,14 @@ def test_only_an_anchored_program_may_lack_the_unet(arguments):
             build(arguments, **changes)
 
 
+@pytest.mark.parametrize("row, anchored", [(0, True), (1, False)])
+def test_a_net_that_cannot_be_held_is_refused(arguments, row, anchored):
+    table = arguments["arrays"]["table"].copy()
+    table[row, -1] = 0
+    with pytest.raises(ValueError, match="only an anchored program can hold"):
+        build(arguments, anchored=anchored, arrays=arguments["arrays"] | {"table": table})
+
+
 @every_fault
 def test_a_bad_array_is_refused_without_the_unet(arguments, fault):
     arrays = {name: arguments["arrays"][name] for name in ("inverse_temperature", "table")}

@@ -99,6 +99,22 @@ def test_batches_that_take_turns_get_the_same_bits(emulator, sizes, n, processor
     assert all(map(torch.equal, in_turns, at_once))
 
 
+@each_schedule
+@pytest.mark.parametrize("method, steps", [("ccfm", 1), ("ccfm", 3), ("edm", 6)])
+def test_multirate(emulator, consumers, method, steps):
+    job = make_job((2, 3), 2, 35, "multirate", steps, method=method)
+    draws, mean = emulator.run(*job, processors=PROCESSORS[consumers])
+    assert emulator.used.consumers == consumers
+    assert_right(job, draws, mean)
+
+
+def test_turns_do_not_lose_a_held_net(emulator):
+    job = make_job((2, 3), 3, 260, "multirate", 5)
+    in_turns = emulator.run(*job, processors=6)
+    assert emulator.launched.count("solve") > 2
+    assert all(map(torch.equal, in_turns, emulator.run(*job)))
+
+
 def test_whole_waves_run_before_those_that_take_turns(emulator):
     job = make_job((2,), 7, 250, "euler", 3, anchored=False, own_noise=True)
     assert_right(job, *emulator.run(*job, processors=6))
@@ -169,6 +185,7 @@ def check_skip(emulator, *arguments, **options):
     [
         ("ccfm", "single", None),
         ("ccfm", "heun", 18),
+        ("ccfm", "multirate", 6),
         *((m, "euler", 6) for m in ("vp", "ve", "edm")),
     ],
 )

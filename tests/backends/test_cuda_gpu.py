@@ -42,6 +42,12 @@ def test_state_widths(schedule, sizes):
 
 
 @each_schedule
+@pytest.mark.parametrize("method, steps", [("ccfm", 3), ("edm", 6)])
+def test_multirate(schedule, method, steps):
+    check(make_job((2, 3), 2, 35, "multirate", steps, method=method), schedule)
+
+
+@each_schedule
 @pytest.mark.parametrize("images, n", [(1, 1), (1000, 1), (400, 100)])
 def test_batch_shapes(schedule, images, n):
     check(make_job((2,), images, n, "single", width=512), schedule)

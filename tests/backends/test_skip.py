@@ -61,7 +61,8 @@ def check(route, model, images, n, **options):
 
 @every_route
 @pytest.mark.parametrize(
-    "solver, steps", [("single", None), ("euler", 1), ("euler", 3), ("heun", 2), ("heun", 18)]
+    "solver, steps",
+    [("single", None), ("euler", 1), ("euler", 3), ("heun", 2), ("heun", 18), ("multirate", 6)],
 )
 def test_solvers(route, solver, steps):
     check(route, cached_model((2, 3)), 2, 7, solver=solver, steps=steps)

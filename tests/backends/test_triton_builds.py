@@ -27,6 +27,11 @@ SPILLS = {
     (86, 128, "float32", 1, 1): 1200,
     (100, 2, "half", 1024, 100): 600,
     (120, 2, "half", 1024, 100): 320,
+    # With a net that is held.
+    (90, 2, "half", 1024, 100, True, "multirate"): 320,
+    (90, 32, "half", 1024, 100, True, "multirate"): 800,
+    (86, 32, "half", 10_000, 1, True, "multirate"): 400,
+    (100, 2, "half", 1024, 100, True, "multirate"): 600,
     # Without the UNet.
     (80, 2, "half", 1024, 100, False): 0,
     (90, 26, "float32", 1, 1, False): 0,
@@ -34,11 +39,11 @@ SPILLS = {
 }
 
 
-def spilled(architecture, classes, precision, images, n, unet=True):
+def spilled(architecture, classes, precision, images, n, unet=True, solver="single"):
     from fastflow.kernels import head
 
     shape = (classes,), images, n
-    program, *inputs = make_job(*shape, "single") if unet else make_skipping_job(*shape)[0]
+    program, *inputs = make_job(*shape, solver) if unet else make_skipping_job(*shape)[0]
     launcher = Triton(program, torch.device("cpu"), precision)
     launcher.hardware = (132, SHARED_BYTES[architecture])
     with mock.patch.object(head, "solve", Loader(head.solve, architecture)) as loader:

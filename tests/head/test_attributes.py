@@ -46,10 +46,18 @@ def test_draws_are_joint(method):
     fastflow.fit_features(
         model, never_both(4000), never_both(600), steps=300, lr=2e-3, progress=False
     )
-    result = fastflow.sample_features(model, *never_both(5)[:2], n=1000, solver="heun")
-    a, b = (result[name].draws.argmax(dim=2).float() for name in "ab")
-    assert (a.mean() - 0.5).abs() < 0.1 and (b.mean() - 0.45).abs() < 0.1
-    assert (a * b).mean() < 0.25 * a.mean() * b.mean()
+    inputs = never_both(5)[:2]
+
+    def labels(**options):
+        result = fastflow.sample_features(model, *inputs, n=1000, **options)
+        return torch.stack([result[name].draws.argmax(dim=2).float() for name in "ab"])
+
+    heun, multirate = labels(solver="heun"), labels(solver="multirate")
+    for a, b in (heun, multirate):
+        assert (a.mean() - 0.5).abs() < 0.1 and (b.mean() - 0.45).abs() < 0.1
+        assert (a * b).mean() < 0.25 * a.mean() * b.mean()
+    held_throughout = labels(solver="multirate", steps=1)
+    assert (multirate != heun).float().mean() < 0.02 < (held_throughout != heun).float().mean()
 
 
 @pytest.mark.parametrize("anchored", [True, False])

@@ -61,13 +61,15 @@ def test_heun_follows_edms_algorithm(name, anchored):
         if after > 0:
             d = (d + slope(x + (after - sigma) * d, after)) / 2
         x = x + (after - sigma) * d
-    result = fastflow.sample_features(model, features[:1], logits[:1], n=5, noise=noise)
+    result = fastflow.sample_features(
+        model, features[:1], logits[:1], n=5, solver="heun", noise=noise
+    )
     assert (result.solver, result.nfe) == ("heun", 35)
     torch.testing.assert_close(result.draws[0], x, rtol=1e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", METHODS)
-@pytest.mark.parametrize("solver, n", [("heun", 4096), ("dopri5", 512)])
+@pytest.mark.parametrize("solver, n", [("heun", 4096), ("multirate", 4096), ("dopri5", 512)])
 def test_draws_reproduce_the_classifier_when_net_is_zero(name, solver, n):
     model = fastflow.Model.from_features(4, {"a": ["x", "y"], "b": ["u", "v", "w"]}, method=name)
     prior = torch.tensor([[0.3, 0.7, 0.1, 0.25, 0.65]])
@@ -79,7 +81,7 @@ def test_draws_reproduce_the_classifier_when_net_is_zero(name, solver, n):
 @pytest.mark.parametrize("name", DIFFUSIONS)
 def test_the_single_step_is_refused(name):
     model = random_model((2,), 4, method=name)
-    with pytest.raises(ValueError, match=f'{name} is a diffusion method: use solver="heun"'):
+    with pytest.raises(ValueError, match=f'{name} is a diffusion method: use solver="multirate"'):
         fastflow.sample_features(model, *random_inputs(model, 1), solver="single")
 
 

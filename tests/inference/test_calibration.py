@@ -44,9 +44,9 @@ def test_the_scores():
 
 
 @pytest.mark.parametrize("score", ["votes", "interval", "ttest"])
-def test_a_score_of_draws_needs_heun(score):
+def test_a_score_of_draws_needs_real_draws(score):
     model = random_model((2,), 8)
-    with pytest.raises(ValueError, match='solver="heun"'):
+    with pytest.raises(ValueError, match='solver="multirate"'):
         fastflow.calibrate(model, labelled(model, 20, 0), score=score, solver="single")
     assert model.calibration is None
 

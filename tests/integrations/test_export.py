@@ -22,10 +22,13 @@ def run(path, **inputs):
 
 
 SOLVED = [(m, s) for m in ("ccfm", "vp", "ve", "edm") for s in ("euler", "heun")]
+CASES = [(*case, anchored) for case in [("ccfm", "single"), *SOLVED] for anchored in (True, False)]
 
 
-@pytest.mark.parametrize("anchored", [True, False])
-@pytest.mark.parametrize(("method", "solver"), [("ccfm", "single"), *SOLVED])
+@pytest.mark.parametrize(
+    ("method", "solver", "anchored"),
+    [*CASES, ("ccfm", "multirate", True), ("edm", "multirate", True)],
+)
 def test_every_method_and_solver(tmp_path, method, solver, anchored):
     model = random_model((2, 3), 8, method=method, anchored=anchored)
     options = {"n": 20, "solver": solver, "steps": None if solver == "single" else 3}

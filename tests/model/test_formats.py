@@ -193,6 +193,16 @@ def test_saving_a_version_1_model_again_keeps_its_answers(folder, tmp_path):
     assert not [name for name in safetensors.torch.load_file(new.files[1]) if "seen" in name]
 
 
+def test_an_uncalibrated_version_1_diffusion_model_keeps_heun(folder, tmp_path):
+    path = Path(shutil.copytree(folder / "head", tmp_path / "old"), "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"calibration": None}))
+    old = fastflow.load(path.parent)
+    old.save(tmp_path / "new")
+    for model in (old, fastflow.load(tmp_path / "new")):
+        result = fastflow.sample_features(model, pattern(3, 5), pattern(3, 5))
+        assert (result.solver, result.nfe) == ("heun", 35)
+
+
 def test_version_1_is_read_at_the_layer_that_its_head_was_trained_on():
     class Net(TinyNet):
         def __init__(self):

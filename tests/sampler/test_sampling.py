@@ -51,7 +51,7 @@ def test_intervals_are_wide_only_for_a_doubtful_image():
 def test_one_step_of_an_anchored_head_has_no_spread_to_report(model, inputs, options):
     result = sample_features(model, *inputs, **options)
     for read in (lambda: result.votes, result.interval):
-        with pytest.raises(ValueError, match='solver="heun"'):
+        with pytest.raises(ValueError, match='solver="multirate"'):
             read()
 
 

@@ -44,7 +44,7 @@ class Cuda(Backend):
         # What every call's job starts from.
         self.template = Job(
             state=program.space.width,
-            evaluations=len(program.table),
+            evaluations=program.loops,
             noise_weight=program.start[0],
             prior_weight=program.start[1],
             **{name: array.data_ptr() for name, array in self.arrays.items()},

@@ -8,16 +8,17 @@ from torch.nn.functional import pad
 
 from fastflow.backends.cuda.job import GATES, SLAB, TILE_ROWS
 from fastflow.backends.scaling import rescale
-from fastflow.head.program import Program, UnetProgram
+from fastflow.head.program import FRESH, Program, UnetProgram
 
 CHUNK = 64
 
 
 def pack(program: Program, padded: int) -> dict[str, Tensor]:
     """The arrays that `Job` points to, by the names of its fields."""
+    steps = program.table[:, :FRESH].float().contiguous()
     if not isinstance(program, UnetProgram):
         unused = torch.zeros_like(program.inverse_temperature)
-        return {"columns": _columns(program, unused, unused), "steps": program.table.float()}
+        return {"columns": _columns(program, unused, unused), "steps": steps}
     p, out_scale = rescale(program)
     spare = padded - p.space.width
     w1, w2, w3, w4 = p.hidden_weights
@@ -36,6 +37,7 @@ def pack(program: Program, padded: int) -> dict[str, Tensor]:
         "trunk": torch.cat(trunk),
         "last": _tiles(pad(p.out_weight, (0, 0, 0, spare)), padded, CHUNK),
         "table": _evaluations(p),
+        "steps": steps,
     }
 
 
@@ -68,5 +70,8 @@ def _columns(p: Program, out_scale: Tensor, out_bias: Tensor) -> Tensor:
 
 
 def _evaluations(p: UnetProgram) -> Tensor:
+    """Those that run the UNet."""
     affine = torch.cat([t.unflatten(1, (-1, 2)) for t in (p.scale, p.shift)], dim=2)
-    return torch.cat([affine.flatten(1), pad(p.table, (0, 2))], dim=1).float()
+    fresh = p.table[:, FRESH].nonzero()[:, 0]
+    held = torch.stack([fresh + 1, pad(fresh[1:], (0, 1), value=len(p.table))], dim=1)
+    return torch.cat([affine.flatten(1)[fresh], p.table[fresh, :FRESH], held], dim=1).float()
