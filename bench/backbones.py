@@ -75,7 +75,7 @@ class Backbone(nn.Module):
 
 
 def folded_head(model: fastflow.Model, solver: str, dtype: torch.dtype) -> FoldedHead:
-    program = fold_weights(exact_copy(model.head), schedule(model.method, solver, None, 2))
+    program = fold_weights(exact_copy(model.head), schedule(model.method, solver, None, [2]))
     return FoldedHead(program, shared_noise(100, 2, 0, model.device), dtype).to(model.device)
 
 

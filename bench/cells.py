@@ -122,7 +122,7 @@ class Case:
 
     def _peer(self, build, dtype, solver=None):
         model, cell = self.model, self.cell
-        evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), max(model.space.sizes))
+        evaluations = schedule(model.method, *(solver or SOLVERS[cell.nfe]), model.space.sizes)
         noise = shared_noise(cell.n, cell.state, 0, self.device)
         program = fold_weights(exact_copy(model.head), evaluations)
         head = FoldedHead(program, noise, dtype).to(self.device)

@@ -18,7 +18,7 @@ class Adaptive(Reference):
     def __init__(self, head: Head, device: torch.device, precision: str) -> None:
         self.odeint = require("torchdiffeq", "dopri5").odeint
         # It takes no steps from this table, only the first level and the last with a slope.
-        super().__init__(fold(head, schedule(head.method, "euler", 2, 2)), device, precision)
+        super().__init__(fold(head, schedule(head.method, "euler", 2, [2])), device, precision)
         self.method = head.method
         self.head = exact_copy(head) if self.program.unet else None
         self.levels = head.method.levels(2, 2)

@@ -64,8 +64,11 @@ class Reader(nn.Module):
     @classmethod
     def shaped_for(cls, state: Mapping[str, Tensor], features: int, outputs: int) -> "Reader":
         """One that can load `state`, and is no larger."""
-        listed = json.loads(bytes(state["_extra_state"].tolist()))
-        taps = [Tap(*fields) for fields in listed]
+        try:
+            text = bytes(state["_extra_state"].float().round().long().tolist())
+            taps = [Tap(*fields) for fields in json.loads(text)]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the reader's list of taps is damaged: {error}") from error
         for tap in taps:
             typed = list(map(type, tap)) == [str, int, str, int, int, int]
             if not (typed and tap.axes in AXES and tap.channels > 0 and {*tap[4:]} <= {*GRIDS}):

@@ -9,6 +9,8 @@ After the last evaluation y holds the draw. An evaluation that is not `fresh` sk
 puts the last `net` into the anchor at its own y and level.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +24,7 @@ DEFAULT_STEPS = {"single": 1, "euler": 18, "heun": 18, "multirate": 6}
 # Multirate's evaluations are the quantiles of a logistic curve in the log of the noise ratio, with
 # this middle for two classes and this width. Both were chosen against Heun on trained heads.
 SETTLES_AT, SETTLES_OVER = 2.1, 0.35
+APART = 0.5  # in that log: attributes that settle so far apart each get evaluations of their own
 SECOND_VISIT = 0.25  # in quantiles: how much nearer a level's second evaluation must be
 
 
@@ -43,7 +46,7 @@ def check_solver(solver: str, known: tuple[str, ...] = SOLVERS) -> None:
         raise ValueError(f"unknown solver {solver!r}: choose from {', '.join(known)}")
 
 
-def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Schedule:
+def schedule(method: Method, solver: str, steps: int | None, sizes: Sequence[int]) -> Schedule:
     check_solver(solver)
     if solver == "single":
         instead = f'use solver="{method.draws_solver}"'
@@ -54,7 +57,7 @@ def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Sc
             )
         if steps not in (None, 1):
             raise ValueError(f"the single-step solver cannot take {steps} steps: {instead}")
-    levels = step_levels(method, solver, steps, classes)
+    levels = step_levels(method, solver, steps, max(sizes))
     if solver != "multirate":
         return tabulate(solver, levels, method.reaches_end)
     if not method.anchored:
@@ -64,7 +67,7 @@ def schedule(method: Method, solver: str, steps: int | None, classes: int) -> Sc
         )
     heun = tabulate("heun", levels, method.reaches_end)
     count = steps or DEFAULT_STEPS[solver]
-    return replace(heun, fresh=_place(method.noise_ratio(heun.level), count, classes))
+    return replace(heun, fresh=_place(method.noise_ratio(heun.level), count, sizes))
 
 
 def step_levels(method: Method, solver: str, steps: int | None, classes: int) -> Tensor:
@@ -75,17 +78,18 @@ def step_levels(method: Method, solver: str, steps: int | None, classes: int) ->
     return method.levels(steps, classes)
 
 
-def _place(noise_ratio: Tensor, count: int, classes: int) -> Tensor:
-    """Marks `count` of Heun's evaluations: the first, and others where draws pick their class."""
+def _place(noise_ratio: Tensor, count: int, sizes: Sequence[int]) -> Tensor:
+    """Marks the first of Heun's evaluations, and `count` − 1 wherever draws pick a class."""
     # Prototypes lie further apart among more classes, so a draw settles under more noise.
-    middle = SETTLES_AT * (classes**2 / (4 * classes - 4)) ** 0.25
-    settled = torch.sigmoid((middle / noise_ratio).log() / SETTLES_OVER)
+    spreads = [(size**2 / (4 * size - 4)) ** 0.25 for size in sorted(sizes)]
     # Heun visits a level twice, and a net from the first visit serves both.
-    distance = torch.zeros_like(settled)
+    distance = torch.zeros_like(noise_ratio)
     distance[::2], distance[0] = SECOND_VISIT, torch.inf
-    for i in range(count - 1):
-        distance[((settled - (i + 0.5) / (count - 1)).abs() + distance).argmin()] = torch.inf
-    return distance.isinf().to(settled)
+    for spread in {round(math.log(own) / APART): own for own in spreads}.values():
+        settled = torch.sigmoid((SETTLES_AT * spread / noise_ratio).log() / SETTLES_OVER)
+        for i in range(count - 1):
+            distance[((settled - (i + 0.5) / (count - 1)).abs() + distance).argmin()] = torch.inf
+    return distance.isinf().to(noise_ratio)
 
 
 def tabulate(solver: str, levels: Tensor, reaches_end: bool = True) -> Schedule:

@@ -69,7 +69,7 @@ def trajectories_features(
     levels = step_levels(head.method, solver, steps, classes)
     size = len(features) * n * ((len(levels) - 1) * model.space.width + max(WIDTHS))
     check_limit("the size of these paths in numbers", size, MAX_KEPT_VALUES // 8)
-    planned = schedule(head.method, solver, steps, classes)
+    planned = schedule(head.method, solver, steps, head.space.sizes)
     backend = Reference(fold(head, planned), device, "float32")
     noise = shared_noise(n, model.space.width, seed, device)
     with torch.autocast(device.type, enabled=False):

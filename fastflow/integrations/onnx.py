@@ -108,7 +108,7 @@ def export(
         raise ValueError(
             f"dopri5 picks its own steps, so it cannot be exported: use {model.method.draws_solver}"
         )
-    planned = schedule(model.method, options.solver, options.steps, max(model.space.sizes))
+    planned = schedule(model.method, options.solver, options.steps, model.space.sizes)
     check_limit("the number of evaluations", len(planned.level), MAX_EXPORTED_EVALUATIONS)
     plain = model
     if any(not w.is_cpu or w.dtype is not torch.float32 for w in model.parameters()):

@@ -32,6 +32,7 @@ from fastflow.common.weights import load_weights, plain_name
 from fastflow.head.methods import METHODS
 from fastflow.head.network import CONDITIONINGS, Head
 from fastflow.head.rows import Encoded, read_rows
+from fastflow.head.solvers import schedule
 from fastflow.head.space import Space
 from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.inputs.preprocess import Preprocess
@@ -115,7 +116,7 @@ class Model(nn.Module):
         self.space = Space(tuple(map(len, self.attributes.values())))
         check_limit("the number of classes over all attributes", self.space.width, MAX_STATE)
         self.method = METHODS[method](bool(anchored))
-        self.default_solver = self.method.default_solver  # unless it is calibrated for another
+        self.default_solver = self.method.default_solver
         self.feature_layer = feature_layer
         self.calibration: Calibration | None = None
         self.quantised: Quantised | None = None
@@ -178,6 +179,17 @@ class Model(nn.Module):
     def taps(self, taps: Taps) -> None:
         reads = self.method.anchored and self.conditioning == "both"
         self._taps = check_taps(taps, self.classifier, reads)
+
+    @property
+    def default_solver(self) -> str:
+        """The one of a call that names none, unless the model is calibrated for another."""
+        return self._default_solver
+
+    @default_solver.setter
+    def default_solver(self, solver: str) -> None:
+        if solver != "dopri5":
+            schedule(self.method, solver, None, self.space.sizes)  # which refuses what cannot run
+        self._default_solver = solver
 
     @property
     def last_layer(self) -> str | None:

@@ -80,7 +80,7 @@ def _differentiable(
     space = head.space
     if solver == "dopri5":
         solver, steps = "heun", None
-    rows = schedule(head.method, solver, steps, max(space.sizes)).to(features)
+    rows = schedule(head.method, solver, steps, space.sizes).to(features)
     program = fold_weights(head, rows)
     program = replace(
         program,

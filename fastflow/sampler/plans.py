@@ -69,7 +69,7 @@ def plan(
             why = f"the cpu backend cannot run: {Cpu.missing(device)}"
             warnings.warn(f"the head runs in plain torch, as {why}", stacklevel=1)
         weights.seal()
-        program = fold(head, schedule(head.method, solver, steps, max(head.space.sizes)))
+        program = fold(head, schedule(head.method, solver, steps, head.space.sizes))
         return around(chosen(program, device, precision), program, program.nfe)
 
     if adaptive:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from scipy.special import stdtrit
 from torch import Tensor
 
-CONFIDENCE = 0.95
+LEVEL = 0.05  # of the test
+# With fewer images the level shrinks in proportion, as a part that wins by luck then costs more.
+ENOUGH_IMAGES = 200
 
 
 class Gain(NamedTuple):
@@ -29,7 +31,8 @@ class Gain(NamedTuple):
     @property
     def real(self) -> bool:
         """By a one-sided paired t-test."""
-        margin = float(stdtrit(max(self.images - 1, 1), CONFIDENCE)) * self.error
+        level = LEVEL * min(1, self.images / ENOUGH_IMAGES)
+        margin = float(stdtrit(max(self.images - 1, 1), 1 - level)) * self.error
         return self.images > 1.5 and self.mean > margin
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from fastflow.classifier.encoders import Probed
 from fastflow.common.labels import listed
 from fastflow.head.network import Head, is_untrained
 from fastflow.head.reader import Reader
@@ -48,6 +49,8 @@ def train_head(
     check_encoded(model, "train", train)
     check_encoded(model, "val", val)
     earlier, seed = copy.deepcopy(model.head).float().eval(), settings.seed
+    if model.taps is None or not (all_taps or _may_read(model)):
+        earlier.forget_reader()
     head = earlier.blank() if earlier.reader else earlier
     fit_temperature(head, val)
     gains: dict[str, Gain] = {}
@@ -83,6 +86,14 @@ def train_head(
     if warn and improved:
         _warn_of_surprises(model, train, bool(settings.focus) and not best_step)
     return fit_report(model.head, losses, best_step, improved, gains, warn)
+
+
+def _may_read(model: Model) -> bool:
+    """Whether `taps=` still allows what the head reads."""
+    names = [tap.layer for tap in model.head.taps]
+    if isinstance(model.classifier, Probed):
+        names = [name.removeprefix("encoder.") for name in names]
+    return model.taps == "auto" or set(names) <= set(model.taps or ())
 
 
 def _warn_of_surprises(model: Model, train: EncodedSet, idle_focus: bool) -> None:

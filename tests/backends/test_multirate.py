@@ -23,7 +23,7 @@ def sample(model, **options):
 @pytest.mark.parametrize("classes", [2, 10, 1000])
 def test_steps_are_the_evaluations_of_the_unet(method, classes):
     for steps in range(1, 42):
-        table = schedule(METHODS[method](True), "multirate", steps, classes)
+        table = schedule(METHODS[method](True), "multirate", steps, [classes])
         assert table.fresh.sum() == steps and table.fresh[0] == 1
         assert 35 <= len(table.level) <= max(36, steps + 1)
 
@@ -99,3 +99,20 @@ def test_paths_have_the_anchors_steps_and_end_in_the_draws(method):
     assert len(paths.levels) == paths.states.shape[2] == 19
     draws = sample(model, solver="multirate", backend="torch").draws
     torch.testing.assert_close(paths.states[:, :, -1], draws)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_attributes_that_settle_far_apart_each_get_their_evaluations(method):
+    small, similar, mixed = (
+        schedule(METHODS[method](True), "multirate", None, sizes).fresh
+        for sizes in ([2], [2, 9], [100, 2, 2])
+    )
+    assert (similar.sum(), mixed.sum()) == (6, 11) and (mixed >= small).all()
+
+
+def test_a_default_solver_that_cannot_run_is_refused():
+    model = random_model(method="edm", anchored=False)
+    for solver in ("Heun", "single", "multirate"):
+        with pytest.raises(ValueError, match="solver"):
+            model.default_solver = solver
+    assert model.default_solver == "heun"

@@ -231,7 +231,7 @@ def test_no_draws_are_made_for_a_result_that_does_not_depend_on_them(method, dra
 
 
 def cpu_backend(model, solver, steps=None):
-    steps = schedule(model.method, solver, steps, max(model.space.sizes))
+    steps = schedule(model.method, solver, steps, model.space.sizes)
     return Cpu(program.fold(model.head, steps), torch.device("cpu"), "float32")
 
 

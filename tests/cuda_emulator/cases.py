@@ -21,7 +21,7 @@ _model = cache(random_model)
 def make_job(sizes, images, n, solver="heun", steps=1, *, width=37, own_noise=False, **options):
     """A program, features, logits and noise."""
     model = _model(sizes, width, **options)
-    program = fold(model.head, schedule(model.method, solver, steps, max(sizes)))
+    program = fold(model.head, schedule(model.method, solver, steps, sizes))
     shape = (images, n, sum(sizes)) if own_noise else (n, sum(sizes))
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(1))
     return program, *random_inputs(model, images), noise
@@ -31,7 +31,7 @@ def make_skipping_job(sizes, images, n, solver="heun", steps=2, *, own_noise=Fal
     """A job without a UNet, and the same one with a UNet that outputs 0."""
     _, *inputs = make_job(sizes, images, n, solver, steps, own_noise=own_noise, **options)
     head = silence(copy.deepcopy(_model(sizes, 37, **options).head))
-    table = schedule(head.method, solver, steps, max(sizes))
+    table = schedule(head.method, solver, steps, sizes)
     return (fold(head, table), *inputs), (fold_weights(exact_copy(head), table), *inputs)
 
 

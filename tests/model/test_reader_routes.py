@@ -148,6 +148,8 @@ def test_copies_and_files(model, tmp_path):
     assert model.head.reading in (tmp_path / "README.md").read_text()
     loaded.load_state_dict(loaded.classifier.state_dict(prefix="classifier."), strict=False)
     assert loaded.head.reader is not None
+    loaded.load_state_dict({k: t.bfloat16() for k, t in model.state_dict().items()})
+    assert loaded.head.taps == model.head.taps
     loaded.load_state_dict(new_model().state_dict())
     assert loaded.head.reader is None
     close(exact(copy.deepcopy(model).double()), exact(model))
@@ -211,11 +213,13 @@ def test_a_classifier_that_changes_gets_a_new_reader(fitted, options):
 
 
 @pytest.mark.filterwarnings("ignore:training the head did not lower")
-def test_a_frozen_refit_is_compared_on_the_earlier_taps(fitted):
+@pytest.mark.parametrize("taps", ["auto", [], None])
+def test_a_refit_keeps_the_earlier_reader_only_if_it_may(fitted, taps):
     model = copy.deepcopy(fitted)
-    model.taps = []
-    assert not fastflow.fit(model, TRAIN, VAL, **QUICK).improved
-    assert torch.equal(exact(model), exact(fitted))
+    model.taps = taps
+    assert not fastflow.fit(model, sides(4, 3), VAL, **QUICK).improved
+    assert model.head.taps == (fitted.head.taps if taps else ())
+    assert torch.equal(exact(model), exact(fitted)) == bool(taps)
 
 
 @pytest.mark.filterwarnings("ignore:training the head did not lower")

@@ -10,7 +10,7 @@ from torch.nn.functional import nll_loss
 import fastflow
 from fastflow.head.space import Space
 from fastflow.inference.encoded import EncodedSet
-from fastflow.training import design, evidence, reader_trainer, unet_trainer
+from fastflow.training import design, reader_trainer, unet_trainer
 from fastflow.training.design import Design, Scaling, all_rows
 from fastflow.training.evidence import Gain
 from fastflow.training.ridge import Ridge
@@ -139,10 +139,11 @@ def test_it_would_if_any_gain_counted(monkeypatch):
     assert harms(range(6), 40, 20, "same").mean() > 0.03
 
 
-def test_no_gain_is_called_real_in_about_one_of_twenty():
-    losses = torch.randn(2000, 2, 15).exp()
-    real = [Gain.of(before, after, torch.ones(15)).real for before, after in losses]
-    assert 0.025 < sum(real) / len(real) < 1.3 * (1 - evidence.CONFIDENCE)
+@pytest.mark.parametrize(("images", "low", "high"), [(300, 0.035, 0.065), (30, 0.001, 0.012)])
+def test_no_gain_is_rarely_called_real_and_more_rarely_on_few_images(images, low, high):
+    losses = torch.randn(3000, 2, images).exp()
+    real = [Gain.of(before, after, torch.ones(images)).real for before, after in losses]
+    assert low < sum(real) / len(real) < high
     assert not Gain.of(torch.ones(1), torch.zeros(1), torch.ones(1)).real
 
 
