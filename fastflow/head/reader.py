@@ -34,6 +34,25 @@ class Tap(NamedTuple):
         return f"{self.layer} ({self.grid}×{self.grid})"
 
 
+class FoldedReader(NamedTuple):
+    """A reader in three operations, since on one image each of them shows in `sample`."""
+
+    mean: Tensor
+    weights: list[Tensor]
+    biases: list[Tensor]
+    gain: Tensor
+
+    def __call__(self, inputs: Tensor, logits: Tensor) -> Tensor:
+        mean = self.mean
+        if torch.is_autocast_enabled(mean.device.type):
+            with torch.autocast(mean.device.type, enabled=False):
+                return self(inputs, logits)
+        # In float64 a row's logits round to the same float32 numbers in any batch.
+        dtype = torch.float64 if inputs.dtype is torch.float64 and mean.is_cpu else mean.dtype
+        found = run_layers(inputs.to(mean.device, dtype) - mean, self.weights, self.biases)
+        return torch.addcmul(found, logits.to(found), self.gain)
+
+
 class Reader(nn.Module):
     """gain·logits + temperature·scale·layers(standardised inputs).
 
@@ -82,17 +101,16 @@ class Reader(nn.Module):
         return cls(features, taps, outputs, hidden)
 
     def forward(self, inputs: Tensor, logits: Tensor) -> Tensor:
-        mean = self.mean
-        # In float64 a row's logits round to the same float32 numbers in any batch.
-        exact = mean.dtype is torch.float64 or (inputs.dtype is torch.float64 and mean.is_cpu)
-        dtype = torch.float64 if exact else torch.float32
-        with torch.autocast(mean.device.type, enabled=False):
-            standard = (inputs.to(mean.device, dtype) - mean) / self.deviation
-            found = run_layers(standard, list(self.weights), list(self.biases))
-            return self.mix(logits.to(mean.device, dtype), found)
+        return self.fold()(inputs, logits)
 
-    def mix(self, logits: Tensor, found: Tensor) -> Tensor:
-        return torch.addcmul(logits * self.gain, found * self.scale, self.temperature)
+    def fold(self) -> "FoldedReader":
+        """In at least float32. Gradients reach the weights through it."""
+        dtype = torch.promote_types(self.mean.dtype, torch.float32)
+        weights, biases = ([t.to(dtype) for t in own] for own in (self.weights, self.biases))
+        factor = self.scale.to(dtype) * self.temperature
+        weights[0] = weights[0] / self.deviation
+        weights[-1], biases[-1] = weights[-1] * factor[:, None], biases[-1] * factor
+        return FoldedReader(self.mean.to(dtype), weights, biases, self.gain.to(dtype))
 
     def usual(self, tap: Tap) -> Tensor:
         """A tap's mean, which adds nothing."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastflow.common.tensors import as_tensor, slices
 from fastflow.head.network import Head
+from fastflow.head.reader import FoldedReader, Reader
 
 CHECKED_ROWS = 4096  # at once, as the check makes copies of them
 
@@ -48,13 +49,13 @@ def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
 
 def read_rows(head: Head, features: Any, logits: Any) -> Encoded:
     """What a backend takes: the features without the taps, and the reader's logits."""
-    return apply_reader(head, as_rows(head, features, logits))
+    return apply_reader(head, head.reader, as_rows(head, features, logits))
 
 
-def apply_reader(head: Head, rows: Encoded) -> Encoded:
-    if head.reader is None:
+def apply_reader(head: Head, reader: Reader | FoldedReader | None, rows: Encoded) -> Encoded:
+    if reader is None:
         return rows
-    return Encoded(rows.features[:, : head.feature_width], head.reader(*rows))
+    return Encoded(rows.features[:, : head.feature_width], reader(*rows))
 
 
 def check_values(head: Head, features: Tensor, logits: Tensor, first: int = 0) -> None:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from fastflow.backends.adaptive import Adaptive
 from fastflow.common.tensors import slices
 from fastflow.common.thresholds import Calibration
@@ -12,6 +14,7 @@ from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.engines.base import Shape
 from fastflow.engines.runner import Runner
 from fastflow.head.noise import Noise, noise_source
+from fastflow.head.reader import FoldedReader
 from fastflow.head.rows import Encoded, apply_reader, as_rows
 from fastflow.model.model import Model
 from fastflow.sampler.draw import CALL_IMAGES, Batch, draw
@@ -60,11 +63,23 @@ class Job:
 
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
         """`score` is one to keep even without the draws."""
-        head, rows = self.head, as_rows(self.head, features, logits)
+        rows = as_rows(self.head, features, logits)
         if (count := rows.features.shape[0]) <= CALL_IMAGES:
-            return self.draw(Batch(*apply_reader(head, rows)), count, score)
+            return self.draw(self.read(rows), count, score)
         parts = (Encoded(*(t[part] for t in rows)) for part in slices(count, CALL_IMAGES))
-        return self.draw((Batch(*apply_reader(head, part)) for part in parts), count, score)
+        return self.draw(map(self.read, parts), count, score)
+
+    def read(self, rows: Encoded) -> Batch:
+        """`read_rows` for what `as_rows` gave, by a reader that is folded once for all jobs."""
+        folded = None if self.head.reader is None else self.head_weights.get("reader", self._fold)
+        return Batch(*apply_reader(self.head, folded, rows))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _fold(self) -> FoldedReader:
+        assert self.head.reader is not None
+        self.head_weights.seal()
+        return self.head.reader.fold()
 
     def draw(
         self, batches: Batch | Iterable[Batch], count: int, score: str | None = None

@@ -16,7 +16,7 @@ from fastflow.engines.cudnn import CudnnEngine, checked
 from fastflow.engines.runner import Runner
 from fastflow.head.network import Head
 from fastflow.head.noise import CACHED_VALUES, shared_noise
-from fastflow.head.rows import read_rows
+from fastflow.head.rows import as_rows, read_rows
 from fastflow.inference.job import Job
 from fastflow.sampler.draw import Batch, call_size
 
@@ -41,7 +41,7 @@ class Pipeline:
                 _unrecordable.add(self.job.plan.backend)
                 why = first_line(error)
                 warnings.warn(f"the head runs outside the classifier's graph: {why}", stacklevel=1)
-        return Batch(*read_rows(self.head, *self.runner.run(engine, pixels)))
+        return self.job.read(as_rows(self.head, *self.runner.run(engine, pixels)))
 
     def _head_joins(self, images: int) -> bool:
         planned, n, width = self.job.plan, self.job.options.n, self.head.space.width

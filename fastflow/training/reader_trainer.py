@@ -212,7 +212,8 @@ class _Search:
                 layers = self.refit(best, others)
             held = Design(train, shape.taps, best.scaling, rows[folds == fold], self.device)
             for part, x in held.stream():
-                found[part] = reader.mix(self.logits(train, part), run_layers(x, *layers)).cpu()
+                added = run_layers(x, *layers) * reader.scale * reader.temperature
+                found[part] = (self.logits(train, part) * reader.gain + added).cpu()
         return found.view(train.logits.shape)
 
     def refit(self, like: Candidate, design: Design) -> Layers:

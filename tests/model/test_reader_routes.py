@@ -155,9 +155,11 @@ def test_copies_and_files(model, tmp_path):
     close(exact(copy.deepcopy(model).double()), exact(model))
 
 
-def test_an_edit_of_the_reader_voids_the_threshold(model):
+def test_an_edit_of_the_reader_is_followed_and_voids_the_threshold(model):
     fastflow.calibrate(model, VAL, progress=False)
-    model.head.reader.biases[0].data[0] += 1
+    fastflow.sample(model, IMAGES)
+    model.head.reader.biases[-1].data[0] += 1
+    close(fastflow.sample(model, IMAGES).probs, model(IMAGES).exp(), 1e-3)
     with pytest.raises(ValueError, match="weights have changed"):
         fastflow.sample(model, IMAGES).accepted  # noqa: B018
 
