@@ -51,26 +51,26 @@ def encode_set(
     Returns each of the runner's outputs as [views, images, width], the labels and the digests.
     """
     stores: list[Tensor] = []
-    labels, digests, done = [], [], 0
+    done = 0
     with tqdm(desc="features", total=data.count, unit="img", disable=not progress) as bar:
-        for index, (pixels, batch_labels) in enumerate(in_order(model, data, workers, seed)):
+        for index, (pixels, labels) in enumerate(in_order(model, data, workers, seed)):
             outputs = zip(*map(runner, views(index, pixels)), strict=True)
             parts, end = [torch.stack(output).cpu() for output in outputs], done + len(pixels)
-            # Joining the batches at the end would take twice the memory.
+            parts += [labels[None], image_digests(model, pixels)[None, :, None]]
+            # Joining the batches at the end would take twice the memory, and fragment the heap.
             stores = stores or [_with_room(part[:, :0], data.count or 0) for part in parts]
             for i, part in enumerate(parts):
                 if end > stores[i].shape[1]:
                     stores[i] = _with_room(stores[i][:, :done], 2 * end)
                 stores[i][:, done:end] = part
             done = end
-            labels.append(batch_labels)
-            digests.append(image_digests(model, pixels))
             bar.update(len(pixels))
-    if not labels:
+    if not done:
         raise ValueError(
             "the data gave no images: it must not be empty, and must allow many passes"
         )
-    return [store[:, :done] for store in stores], torch.cat(labels), torch.cat(digests)
+    *found, all_labels, digests = (store[:, :done] for store in stores)
+    return found, all_labels[0], digests[0, :, 0]
 
 
 def _with_room(store: Tensor, images: int) -> Tensor:
