@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 
 import fastflow
+from fastflow.backends.qualify import silence
 from fastflow.training.design import all_rows, inputs
 from fastflow.training.head_trainer import train_head
 from fastflow.training.validation import Validation
@@ -25,8 +26,7 @@ def climb(model, train, val, test, settings) -> dict[str, dict]:
     alone = train_head(plain, train, val, settings, warn=False)
     report = train_head(model, train, val, settings, warn=False)
     without = copy.deepcopy(model)
-    torch.nn.init.zeros_(without.head.out.weight)
-    torch.nn.init.zeros_(without.head.out.bias)
+    silence(without.head)
     taps = model.head.taps or test.taps
     found = {
         "classifier": {

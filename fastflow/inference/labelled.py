@@ -12,7 +12,7 @@ from torch import Tensor
 from fastflow.common.labels import Attributes, listed
 from fastflow.engines.runner import Runner
 from fastflow.head.network import Head
-from fastflow.head.rows import as_rows, check_values, read_rows
+from fastflow.head.rows import as_rows, check_values
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import encode_set
 from fastflow.inference.job import Job
@@ -60,7 +60,7 @@ def observe(
 
     @torch.no_grad()
     def read(features: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-        own, anchor = read_rows(model.head, features, logits)
+        own, anchor, _ = job.read(as_rows(model.head, features, logits))
         return own.float().cpu(), logits.float().cpu(), anchor.float().cpu()
 
     if is_arrays(data):
@@ -75,8 +75,9 @@ def observe(
         parts, *rest = encode_set(model, images, lambda x: read(*runner(x)), progress=progress)
         features, logits, anchor = (part[0] for part in parts)
         observed = Observed(features, logits, anchor, rest[0], rest[1], images, runner)
-    for own in (logits, anchor):
-        check_values(model.head, features, own)
+    check_values(model.head, features, logits)
+    if model.head.reader is not None:
+        check_values(model.head, features, anchor)
     return observed
 
 
