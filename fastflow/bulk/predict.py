@@ -19,7 +19,6 @@ from fastflow.common.files import Location, atomic, check_output
 from fastflow.common.labels import listed
 from fastflow.inference.job import Job, require_model
 from fastflow.inputs import tables, writers
-from fastflow.inputs.exports import numbered_shards
 from fastflow.inputs.images import as_items
 from fastflow.inputs.sources import describe as name_of
 from fastflow.model.model import Model, describe
@@ -138,8 +137,11 @@ def list_files(
 
 
 def _parts_of(source: Path) -> list[Path]:
-    is_folder = os.path.isdir(source)  # noqa: PTH112 (Path.is_dir would quote base64 in its error)
-    return (numbered_shards(source) if is_folder else []) or [source]
+    if not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir would quote base64 in its error)
+        return [source]
+    from fastflow.inputs.exports import numbered_shards  # which imports pandas
+
+    return numbered_shards(source) or [source]
 
 
 def _is_table(source: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -36,6 +37,7 @@ WORD = re.compile(r"[\w+-]*")  # so neither a path nor a repository
 # What builders raise for an option that they lack, and models for an input that they cannot take.
 FAILURES = (TypeError, ValueError, RuntimeError, AssertionError, LookupError, ArithmeticError)
 _BYTES = "the memory in bytes that the classifier's recipe needs beside its weights"
+_DRAWS = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_"}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -47,9 +49,10 @@ def weight_shapes(recipe: Recipe) -> dict[str, torch.Size]:
 
 
 def build(recipe: Recipe) -> nn.Module:
-    """The recipe's architecture, with random weights. Check its `weight_shapes` first."""
-    with torch.random.fork_rng(devices=[]):
-        return _builder(recipe)()
+    """The recipe's architecture, for weights to be loaded into. Check its `weight_shapes` first."""
+    builder = _builder(recipe)
+    with torch.random.fork_rng(devices=[]), _Undrawn():
+        return builder()
 
 
 def _builder(recipe: Recipe) -> Callable[[], nn.Module]:
@@ -221,6 +224,18 @@ def build_weightless(build: Callable[[], nn.Module]) -> nn.Module:
     unsaved = sum(t.nbytes for name, t in module.named_buffers() if t.is_meta and name not in saved)
     check_limit(_BYTES, mode.bytes + unsaved, MAX_RECIPE_BYTES)
     return module
+
+
+class _Undrawn(TorchFunctionMode):
+    """Parameters start at zero, as drawing them takes longer than loading them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(func, "__name__", None) in _DRAWS:
+            target.detach().zero_()
+            return target
+        return func(*args, **kwargs)
 
 
 class _Weightless(TorchDispatchMode):

@@ -1,8 +1,10 @@
 """The options that several commands share, and what they mean."""
 
+import gc
 import sys
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +37,24 @@ def count(text: str) -> int:
 def say(kind: str, message: object) -> None:
     """One line on standard error."""
     print(f"fastflow: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """For importing torch and opening a model, which make many objects and little garbage.
+
+    The collector would go through them again and again, for a fifth of that time.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # these two make all objects old, and look at none
+            gc.freeze()
+            gc.unfreeze()
+        if was_on:
+            gc.enable()
 
 
 def add_encoding_argument(parser: ArgumentParser) -> None:

@@ -5,6 +5,8 @@ other heavy libraries only inside `run`, so that `--help` does not wait for them
 """
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -48,6 +50,8 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if argv is None:  # the process is ours, and need not take torch apart object by object
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say("note", message)

@@ -35,7 +35,9 @@ def run(args: Namespace) -> int:
         common.refuse_unused(args, "without --out", "overwrite")
     placement = {"address": args.ray or None, "device": common.named_device(args)}
     ray = args.ray is not None and placement
-    model = fastflow.load(args.model, device="cpu" if ray else common.pick_device(args))
+    with common.loading():
+        model = fastflow.load(args.model, device="cpu" if ray else common.pick_device(args))
+        predict = fastflow.predict
 
     def report(error: str) -> None:
         with tqdm.external_write_mode(sys.stderr):
@@ -43,7 +45,7 @@ def run(args: Namespace) -> int:
 
     shared = common.given(args, "file", "root", "encoding", "overwrite", "workers")
     shared |= {"progress": not args.quiet, "ray": ray, "on_error": report}
-    failures = fastflow.predict(
+    failures = predict(
         model, args.inputs, args.out or sys.stdout, **shared, **common.sampling_options(args)
     )
     if failures:

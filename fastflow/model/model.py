@@ -375,7 +375,7 @@ def load(
 def _assemble(
     config: dict[str, Any], weights: dict[str, Tensor], classifier: nn.Module | None
 ) -> Model:
-    """The model with random weights, none of them larger than those that the file holds."""
+    """The model with blank weights, none of them larger than those that the file holds."""
     classes = {attribute["name"]: attribute["classes"] for attribute in config["attributes"]}
     recipe, width = config["classifier"], config["feature_width"]
     probe = bool(recipe and recipe.get("probe"))

@@ -1,6 +1,7 @@
 """The command line."""
 
 import csv
+import gc
 import io
 import re
 import shutil
@@ -16,6 +17,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import fastflow
+from fastflow.cli.common import loading
 from fastflow.cli.main import main
 from fastflow.engines.runner import encode_images
 from fastflow.model.backbones import create_model
@@ -285,3 +287,15 @@ def test_a_stopped_run_keeps_its_features_out_of_the_folder(photos, tmp_path, mo
     monkeypatch.setattr("fastflow.training.features.augment", None)  # the views are in the file
     assert run("train", *data, *SMALL, "--out", out) == 0
     assert list(tmp_path.iterdir()) == [out] and len(list(out.iterdir())) == 3
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_loading_leaves_the_collector_as_it_was(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(KeyError), loading():
+            raise KeyError if not gc.isenabled() else ValueError
+        assert gc.isenabled() == collecting
+        assert not gc.get_freeze_count()
+    finally:
+        gc.enable()
