@@ -16,6 +16,7 @@ from fastflow.bulk.witnesses import Witness, agree
 from fastflow.common.files import hidden_beside, naming_full_disk, remove_drafts
 
 Sources = Sequence[str | bytes]
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class Journal:
@@ -72,13 +73,13 @@ class Journal:
         if isinstance(source := self.paths[row], bytes):
             return [len(source), xxh3_64_intdigest(source)]
         with suppress(OSError):
-            status = Path(source).stat()
+            status = os.stat(source)  # noqa: PTH116 (making a Path takes longer than this)
             return [status.st_size, status.st_mtime_ns]
         return None
 
 
 def _line(*values: object) -> bytes:
-    return json.dumps(values, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(values).encode() + b"\n"
 
 
 @contextmanager

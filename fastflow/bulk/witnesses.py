@@ -28,10 +28,11 @@ def witnesses(model: Model, paths: Sequence[str | bytes]) -> dict[int, Witness]:
     noise = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device="cpu")
     found = {-1: _witness(model, noise)}
     count = min(MOST, len(paths), 2 + len(paths) // IMAGES_EACH)
-    for row in (i * len(paths) // count for i in range(count)):
-        pixels, _ = decode_files([paths[row]], preprocess)
-        if len(pixels):
-            found[row] = _witness(model, pixels)
+    rows = [i * len(paths) // count for i in range(count)]
+    pixels, errors = decode_files([paths[row] for row in rows], preprocess)
+    read = (row for row, error in zip(rows, errors, strict=True) if error is None)
+    for row, image in zip(read, pixels, strict=True):
+        found[row] = _witness(model, image[None])
     return found
 
 
