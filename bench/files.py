@@ -1,44 +1,60 @@
-"""`fastflow predict` against a tuned DataLoader loop: `python -m bench.files FOLDER_OF_JPEGS`.
+"""`fastflow predict` against a tuned DataLoader loop: `python -m bench.files [FOLDER_OF_JPEGS]`.
 
-Each contender is a whole process, from its imports to a CSV on disk.
+With no folder, the files are made-up 12-megapixel photos. Each contender is a whole process, from
+its imports to a CSV on disk.
 """
 
 import argparse
 import csv
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 import fastflow
 from bench.backbones import Backbone, folded_head, random_classifier
+from bench.photos import write_photos
 from fastflow.inputs.images import list_images
 
-TUNING_IMAGES = 192
+TUNING_SECONDS = 4  # about, for each setting that is tried
+
+
+class Setting(NamedTuple):
+    dtype: str
+    batch: int
+    workers: int
+    threads: int
+
+
+def upright(path):
+    image = Image.open(path)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def read(transform, paths):
-    return torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
+    return torch.stack([transform(upright(path)) for path in paths])
 
 
 @torch.inference_mode()
-def loop(model, paths, batch, workers):
-    """timm's transform, a channels-last classifier (float16 on a GPU) and the folded head."""
-    on_gpu = model.device.type == "cuda"
-    dtype = torch.float16 if on_gpu else torch.float32
-    backbone, head = (
-        Backbone(model, dtype, torch.channels_last),
-        folded_head(model, "single", dtype),
-    )
+def loop(model, paths, setting):
+    """timm's transform, a channels-last classifier and the folded head."""
+    on_gpu, dtype = model.device.type == "cuda", getattr(torch, setting.dtype)
+    torch.set_num_threads(setting.threads)
+    backbone = Backbone(model, dtype, torch.channels_last)
+    head = folded_head(model, "single", dtype if on_gpu else torch.float32)
+    batch, workers = setting.batch, setting.workers
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model.classifier))
     loader = DataLoader(
         paths, batch, collate_fn=partial(read, transform), num_workers=workers, pin_memory=on_gpu
@@ -47,9 +63,9 @@ def loop(model, paths, batch, workers):
     return torch.cat(found).cpu()
 
 
-def peer(folder, device, table, out, batch, workers):
+def peer(folder, device, table, out, setting):
     paths = Path(table).read_text().splitlines()[1:]
-    probs = loop(fastflow.load(folder, device=device), paths, int(batch), int(workers))
+    probs = loop(fastflow.load(folder, device=device), paths, Setting(*json.loads(setting)))
     with Path(out).open("w", newline="") as file:
         csv.writer(file).writerows(
             [path, *p] for path, p in zip(paths, probs.tolist(), strict=True)
@@ -62,32 +78,68 @@ def seconds(call, *args, **options):
     return time.perf_counter() - start
 
 
+def tune(model, paths):
+    """The loop's fastest setting, found for one group of its fields after another."""
+    cores = len(os.sched_getaffinity(0))
+    if model.device.type == "cpu":
+        dtypes, batches = ("float32", "bfloat16"), (8, 4, 16, 32)
+    else:
+        dtypes, batches = ("float16",), (128, 256)
+    best = Setting(dtypes[0], batches[0], cores, cores)
+
+    def pace(setting, images):
+        """Seconds for an image, in a whole number of batches for each worker."""
+        unit = setting.batch * max(setting.workers, 1)
+        some = np.resize(paths, max(round(images / unit), 1) * unit).tolist()
+        return seconds(loop, model, some, setting) / len(some)
+
+    def best_of(changes, images):
+        return min((best._replace(**c) for c in changes), key=lambda s: timed(s, images))
+
+    timed = cache(pace)
+    pace(best, 0)  # the first call prepares torch's kernels
+    best = best_of([{"dtype": dtype} for dtype in dtypes], 8 * best.batch)
+    images = TUNING_SECONDS / timed(best, 8 * best.batch)
+    half = max(cores // 2, 1)
+    shares = (0, cores), (half, half), (half, cores), (cores, half), (cores, cores)
+    best = best_of([{"workers": w, "threads": t} for w, t in shares], images)
+    return best_of([{"batch": batch} for batch in batches], images)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.files", description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--count", type=int, help="default: 10,000 of a folder, or 600 photos")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
-    paths = list(map(str, np.resize(list_images(args.folder.absolute()), args.count)))
-    model, cores = random_classifier("resnet18", 224).to(args.device), os.cpu_count()
-    batches, scale = ((4, 8, 16, 32), 1) if args.device == "cpu" else ((128, 256), 50)
-    choices = [(batch, workers) for batch in batches for workers in {0, cores // 2, cores}]
-    best = min(choices, key=lambda c: seconds(loop, model, paths[: TUNING_IMAGES * scale], *c))
+    model = random_classifier("resnet18", 224).to(args.device)
 
     with tempfile.TemporaryDirectory() as temporary:
+        folder = args.folder or Path(temporary, "photos")
+        if not args.folder:
+            write_photos(folder)
+        count = args.count or (10_000 if args.folder else 600)
+        paths = list(map(str, np.resize(list_images(folder.absolute()), count)))
+        best = tune(model, paths)
+        print(f"The loop is fastest with {best}.")
         saved, table, ours, theirs = (f"{temporary}/{n}" for n in ("m", "in.csv", "a.csv", "b.csv"))
         model.save(saved)
         Path(table).write_text("\n".join(["file", *paths]))
         code = "import sys; from bench.files import peer; peer(*sys.argv[1:])"
+        predict = ["-m", "fastflow", "predict", saved, table, "--out", ours, "--overwrite"]
+        predict += ["--device", args.device]
         commands = (
-            ["-m", "fastflow", "predict", saved, table, "--out", ours, "--device", args.device],
-            ["-c", code, saved, args.device, table, theirs, *map(str, best)],
+            predict,
+            ["-c", code, saved, args.device, table, theirs, json.dumps(best)],
+            predict,
         )
-        times = [seconds(subprocess.run, [sys.executable, *c], check=True) for c in commands]
+        first, other, again = (
+            seconds(subprocess.run, [sys.executable, *command], check=True) for command in commands
+        )
         found = np.loadtxt(ours, delimiter=",", skiprows=1, usecols=-1)
         error = np.abs(found - np.loadtxt(theirs, delimiter=",", usecols=-1)).max()
-    print(f"The loop is fastest with batches of {best[0]} and {best[1]} workers.")
-    print(f"{len(paths):,}: {times[0]:.1f} s against {times[1]:.1f} s, {times[1] / times[0]:.2f}×")
+    for name, own in ("first", first), ("second", again):
+        print(f"{count:,}, {name} run: {own:.1f} s against {other:.1f} s, {other / own:.2f}×")
     print(f"Their probabilities are within {error:.0e}.")
 
 
