@@ -2,6 +2,16 @@ import numpy as np
 
 def instruction_sets() -> list[str]: ...
 def survive_forks() -> None: ...
+def resize(
+    isa: str,
+    pixels: np.ndarray,
+    transposed: bool,
+    x_starts: np.ndarray,
+    x_weights: np.ndarray,
+    y_starts: np.ndarray,
+    y_weights: np.ndarray,
+    /,
+) -> np.ndarray: ...
 
 class Sampler:
     def __init__(

@@ -4,6 +4,7 @@
 #include "anchor.h"
 #include "matmul.h"
 #include "pair_kernels.h"
+#include "resize_kernel.h"
 
 namespace fastflow {
 namespace {
@@ -353,8 +354,8 @@ void share(const Program& p, const Job& job, std::int64_t first, int rows, Tile&
 #define QUOTE(text) #text
 #define NAME(isa) QUOTE(isa)
 extern const Kernels ISA = {
-    NAME(ISA), kLanes,       kPanel,     read_image, condition, share,
-    solve,     solve_anchor, keep_prior, add_dots,   nearest,   beta,
+    NAME(ISA),    kLanes,     kPanel,   read_image, condition, share,  solve,
+    solve_anchor, keep_prior, add_dots, nearest,    beta,      resize,
 };
 
 }  // namespace fastflow

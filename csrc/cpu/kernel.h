@@ -126,6 +126,8 @@ struct BetaMap {
   double a, b, c, size;
 };
 
+struct Resize;  // in resize.h
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -149,6 +151,7 @@ struct Kernels {
   void (*nearest)(const Embeddings&, const Centres&, std::int64_t first, int images, int* out);
   void (*beta)(const BetaMap*, double edge, const float* cosines, const Couple* sides, int count,
                double* out);
+  void (*resize)(const Resize&);
 };
 
 }  // namespace fastflow

@@ -16,6 +16,7 @@
 #include <string>
 
 #include "pairs.h"
+#include "resize.h"
 #include "sampler.h"
 
 namespace py = pybind11;
@@ -228,6 +229,34 @@ void beta(const PairScorer& scorer, const py::array& maps, double edge, const py
   scorer.beta(table, edge, scores, couples, count, found);
 }
 
+Filter checked_filter(const py::array& starts, const py::array& weights, int side) {
+  const int outputs = length(weights), taps = length(weights, 1);
+  const int* first = checked<int>(starts, "starts", {outputs});
+  require(outputs > 0 && taps > 0, "a filter needs an output and a tap");
+  const auto [low, high] = std::minmax(first[0], first[outputs - 1]);
+  const auto [least, most] = std::minmax_element(first, first + outputs);
+  require(*least == low && *most == high && low >= 0 && high <= side - taps,
+          "a filter must run from one end to the other, inside the image");
+  return {first, checked<int>(weights, "weights", {outputs, taps}), outputs, taps};
+}
+
+py::array resize(const std::string& isa, const py::array& pixels, bool transposed,
+                 const py::array& x_starts, const py::array& x_weights, const py::array& y_starts,
+                 const py::array& y_weights) {
+  const Kernels& kernels = kernels_for(isa);
+  const int height = length(pixels), width = length(pixels, 1);
+  const auto* words = checked<std::uint32_t>(pixels, "pixels", {height, width});
+  const Filter x = checked_filter(x_starts, x_weights, transposed ? height : width);
+  const Filter y = checked_filter(y_starts, y_weights, transposed ? width : height);
+  Array<std::uint8_t> out({3, y.outputs, x.outputs});
+  const Resize job = {words, height, width, transposed, x, y, out.mutable_data()};
+  {
+    py::gil_scoped_release unlocked;
+    kernels.resize(job);
+  }
+  return out;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -243,6 +272,7 @@ PYBIND11_MODULE(_cpu, module) {
         pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
     require(registered == 0, "cannot register a fork handler");
   });
+  module.def("resize", &resize);
   py::class_<Sampler>(module, "Sampler").def(py::init(&make)).def("run", &run);
   py::class_<PairScorer>(module, "PairScorer")
       .def(py::init(&make_scorer))

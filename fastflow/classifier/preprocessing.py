@@ -22,12 +22,8 @@ class RoundedDown(Preprocess):
 
     rounding: str = "down"
 
-    def crop(self, image: Image.Image) -> np.ndarray:
-        resized = self.resized(image.height, image.width)
-        pairs = zip(self.size, resized, strict=True)
-        even = [side + max(0, whole - side) % 2 for side, whole in pairs]
-        wider = Preprocess(even, self.mean, self.std, resized, self.interpolation)
-        return wider.crop(image)[:, : self.size[0], : self.size[1]]
+    def _margin(self, spare: int) -> int:
+        return spare // 2
 
 
 def resolve_preprocess(given: object, classifier: nn.Module) -> Preprocess | None:

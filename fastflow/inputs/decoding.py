@@ -10,19 +10,11 @@ from torch import Tensor
 
 from fastflow.common.tensors import as_tensor
 from fastflow.inputs.formats import load_image
+from fastflow.inputs.pictures import TURNS, Picture, Turn
 from fastflow.inputs.preprocess import Preprocess
 from fastflow.inputs.sources import contents, describe, is_source
 
 FORMS = "a path, bytes, a file object, a PIL image or an array"
-TURNS: dict[object, Image.Transpose] = {  # for each EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class ImageError(ValueError):
@@ -32,12 +24,12 @@ class ImageError(ValueError):
 def read_image(item: Any, preprocess: Preprocess) -> np.ndarray:
     """A source, PIL image or uint8 array, upright and cropped: uint8 [channels, height, width]."""
     if isinstance(item, Tensor | np.ndarray):
-        return preprocess.crop(_to_rgb(_from_array(item)))
+        return preprocess.crop(_to_rgb(Picture(_from_array(item))))
     if not (is_source(item) or isinstance(item, Image.Image)):
         raise TypeError(f"an image must be {FORMS}, not {type(item).__name__}")
     try:
-        image = item if isinstance(item, Image.Image) else load_image(contents(item))
-        return preprocess.crop(_to_rgb(image))
+        picture = Picture(item) if isinstance(item, Image.Image) else load_image(contents(item))
+        return preprocess.crop(_to_rgb(picture))
     except Exception as error:  # Pillow's decoders report damage with errors of every type
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     # The first error may quote the image, so it is not chained, and its quotes are cut.
@@ -51,12 +43,12 @@ def channel_axis(pixels: Tensor | np.ndarray) -> int:
     return -3 if first and (isinstance(pixels, Tensor) or not last) else -1
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(picture: Picture) -> Picture:
+    image = picture.image
     image.load()  # some formats turn upright as they load, or give their EXIF only then
     kind, tiff = image.format, getattr(image, "tag_v2", {})
     # ImageOps.exif_transpose would also write the other tags again, and fail on a mistyped one.
-    if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
-        image = image.transpose(turn)
+    turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation), Turn())
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 65535
@@ -71,7 +63,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return Picture(image, turn, picture.memory if image is picture.image else None)
 
 
 def _from_array(item: Tensor | np.ndarray) -> Image.Image:

@@ -12,6 +12,7 @@ from PIL import Image, TiffImagePlugin, features
 from PIL.ExifTags import Base as Tag
 
 from fastflow.common.extras import require
+from fastflow.inputs.pictures import Picture
 
 HEADER_BYTES = 32
 SIGNATURES = {
@@ -43,23 +44,23 @@ def format_of(header: bytes) -> str | None:
     return next((name for name, own in SIGNATURES.items() if re.match(own, header, re.S)), None)
 
 
-def load_image(source: Any) -> Image.Image:
+def load_image(source: Any) -> Picture:
     """Decodes a path or bytes. Pillow's plugins and limits stay as the program has set them."""
     named = isinstance(source, str | PathLike)
     with open(source, "rb") if named else io.BytesIO(source) as file:  # noqa: PTH123 (quicker)
         try:
-            return _loaded(file)
+            return Picture.decode(Image.open(file))
         except (Image.UnidentifiedImageError, ValueError) as error:
             file.seek(0)
             kind = format_of(file.read(HEADER_BYTES))
             file.seek(0)
             unknown = isinstance(error, Image.UnidentifiedImageError)
             if kind == "HEIC":
-                return _load_heic(file)
+                return Picture(_load_heic(file))
             if kind == "PNG" and not unknown:
-                return _load_bare_png(file.read())
+                return Picture(_load_bare_png(file.read()))
             if kind == "TIFF" and unknown and (image := _load_grey_tiff(file)):
-                return image
+                return Picture(image)
             if unknown:
                 raise ValueError(_why_unknown(kind)) from None
             raise

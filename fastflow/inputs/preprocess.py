@@ -8,6 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fastflow.inputs.pictures import Picture
+from fastflow.inputs.resize import Axis, resize, with_pillow
+
 INTERPOLATIONS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 # Of an image that would be longer than this many crops, only the crop is resized. That bounds the
 # memory for a thin strip, but may round a pixel the other way than torchvision.
@@ -67,27 +70,33 @@ class Preprocess:
             return least[0], least[0] * width // height
         return least[1] * height // width, least[1]
 
-    def crop(self, image: Image.Image) -> np.ndarray:
+    def crop(self, image: Image.Image | Picture) -> np.ndarray:
         """An RGB image as uint8 [channels, height, width]."""
+        picture = image if isinstance(image, Picture) else Picture(image)
         if self.channels == 1:
-            image = image.convert("L")
-        height, width = self.resized(image.height, image.width)
-        # A crop larger than the image pads it, with the odd pixel after it.
-        top, left = (
-            round(spare / 2) if spare >= 0 else -(-spare // 2)
-            for spare in (height - self.size[0], width - self.size[1])
+            picture = Picture(picture.image.convert("L"), picture.turn)
+        kind, (height, width) = INTERPOLATIONS[self.interpolation], picture.shape
+        rows, columns = (
+            Axis(whole, self._margin(max(whole - side, 0)), min(whole, side))
+            for whole, side in zip(self.resized(height, width), self.size, strict=True)
         )
-        area = None
-        if max(height, width) > LONGEST * max(self.size):
-            x, y = image.width / width, image.height / height
-            height, width = min(height, self.size[0]), min(width, self.size[1])
-            first, second = max(left, 0), max(top, 0)
-            area = (first * x, second * y, (first + width) * x, (second + height) * y)
-            top, left = min(top, 0), min(left, 0)
-        image = image.resize((width, height), INTERPOLATIONS[self.interpolation], area)
-        if (height, width) != self.size:
-            image = image.crop((left, top, left + self.size[1], top + self.size[0]))
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if max(rows.whole, columns.whole) > LONGEST * max(self.size):
+            x, y = width / columns.whole, height / rows.whole
+            left, top = columns.first, rows.first
+            area = (left * x, top * y, (left + columns.kept) * x, (top + rows.kept) * y)
+            rows, columns = (Axis(axis.kept, 0, axis.kept) for axis in (rows, columns))
+            pixels = with_pillow(picture, rows, columns, kind, area)
+        else:
+            pixels = resize(picture, rows, columns, kind)
+        if pixels.shape[1:] == self.size:
+            return pixels
+        # A crop larger than the image pads it, with the odd pixel after it.
+        lacking = np.subtract(self.size, pixels.shape[1:])
+        return np.pad(pixels, [(0, 0), *((lack // 2, lack - lack // 2) for lack in lacking)])
+
+    def _margin(self, spare: int) -> int:
+        """How many of the pixels that the crop leaves out come before it."""
+        return round(spare / 2)
 
     def affine(self) -> Tensor:
         """[2, channels]: `normalise` as a gain and an offset."""

@@ -24,6 +24,12 @@ class Emulated:
         given = b"".join(np.int64(part.nbytes).tobytes() + part.tobytes() for part in parts)
         return subprocess.check_output([*self.command, *arguments], input=given)
 
+    def resize(self, isa, pixels, transposed, *filters):
+        x, y = filters[1].shape, filters[3].shape
+        numbers = np.int32([*pixels.shape, transposed, *x, *y])
+        found = self.call([numbers, pixels, *filters], isa, "resize")
+        return np.frombuffer(found, np.uint8).reshape(3, y[0], x[0])
+
     def PairScorer(self, isa, threads):
         def run(method, *arguments):
             *parts, out = map(np.asarray, arguments)

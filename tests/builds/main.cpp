@@ -6,6 +6,7 @@
 #include <string>
 
 #include "pairs.h"
+#include "resize.h"
 #include "sampler.h"
 
 using namespace fastflow;
@@ -89,12 +90,26 @@ void score(const Kernels& kernels, const std::string& method) {
   print<float>(count, [&](auto* out) { scorer.cosines(e, next<std::int64_t[2]>(), count, out); });
 }
 
+void resize(const Kernels& kernels) {
+  const int* number = next<int>();
+  const auto* pixels = next<std::uint32_t>();
+  const Filter x = {next<int>(), next<int>(), number[3], number[4]};
+  const Filter y = {next<int>(), next<int>(), number[5], number[6]};
+  print<std::uint8_t>(3 * y.outputs * x.outputs, [&](auto* out) {
+    kernels.resize({pixels, number[0], number[1], bool(number[2]), x, y, out});
+  });
+}
+
 int main(int count, char** arguments) {
   for (const Kernels* kernels : supported_kernels()) {
     if (count == 1) {
       std::puts(kernels->name);
     } else if (!std::strcmp(kernels->name, arguments[1])) {
-      count == 2 ? run(*kernels) : score(*kernels, arguments[2]);
+      if (count == 2) {
+        run(*kernels);
+      } else {
+        std::strcmp(arguments[2], "resize") ? score(*kernels, arguments[2]) : resize(*kernels);
+      }
     }
   }
 }
