@@ -87,7 +87,8 @@ class Bootstrap:
             for metric, exact in self.systems[system].exact(rows).items():
                 own[metric] = np.maximum(own[metric] - own[metric][0] + exact, 0)
             rates[system] = tally.class_rates(sums, self.positive)
-            counts = dict.fromkeys(("accuracy", "coverage", "selection_rate"), float(len(rows)))
+            shares = ("coverage", "unfamiliar", "doubtful", "set_coverage", "selection_rate")
+            counts = dict.fromkeys(("accuracy", *shares), float(len(rows)))
             if "accepted" in sums:
                 counts["accepted_accuracy"] = sums["accepted"][0, 0]
             if self.positive is not None:

@@ -21,6 +21,10 @@ TITLES = {
     "eod": "Opportunity gap",
     "coverage": "Coverage",
     "accepted_accuracy": "Accuracy if accepted",
+    "unfamiliar": "Rejected as unfamiliar",
+    "doubtful": "Rejected as doubtful",
+    "set_coverage": "Set holds the label",
+    "set_size": "Mean set size",
     "aurc": "AURC",
     "ece": "ECE",
     "ks": "KS",
@@ -42,7 +46,7 @@ def number(metric: str, value: float, signed: bool = False) -> str:
     """A percentage without its sign, except for the two losses."""
     if np.isnan(value):
         return "undefined"
-    places = 3 if metric in ("nll", "brier") else 2 if metric in ("aurc", "std") else 1
+    places = 3 if metric in ("nll", "brier", "set_size") else 2 if metric in ("aurc", "std") else 1
     shown = round(value if places == 3 else 100 * value, places) + 0.0
     return f"{shown:{'+' if signed and shown else ''}.{places}f}"
 

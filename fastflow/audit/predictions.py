@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fastflow.audit.groups import Groups
 from fastflow.audit.report import Report
@@ -43,7 +44,7 @@ def evaluate_predictions(
 ) -> Report:
     """Audit a table with a predicted class, `p_<class>` columns or both.
 
-    Columns called `confidence` and `accepted` are used if it has them.
+    Columns called `confidence`, `accepted`, `familiar` and `set` are used if it has them.
 
     Args:
         predictions: A path or a DataFrame.
@@ -218,7 +219,34 @@ class _Reader:
         system = Predictions(truth, predicted, len(classes), confidence, probs, confidence)
         if column := self.find("accepted"):
             system = replace(system, accepted=table.flags(column))
+        # Whether an image is familiar is not a matter of one attribute, so it has no prefix.
+        if column := next((own for own in self.free if column_key(own) == "familiar"), None):
+            system = replace(system, familiar=table.flags(column))
+        if column := self.find("set"):
+            system = replace(system, sets=self.sets(column, classes))
         return classes, system
+
+    def sets(self, column: str, classes: list[str]) -> np.ndarray | None:
+        """From class names joined by "|". None for a column of something else, such as splits."""
+        codes, cells = pd.factorize(np.array(self.table.column(column), object))
+        index = {spelling(name): i for i, name in enumerate(classes)}
+        longest = 1 + max(name.count("|") for name in classes)
+        members, unknown = np.zeros((len(cells), len(classes)), bool), set()
+        for row, cell in enumerate(cells):
+            parts = unescape(cell).split("|") if cell else []
+            while parts:  # a class's own name may have a bar in it
+                names = [spelling("|".join(parts[:size])) for size in range(1, longest + 1)]
+                size = max((i + 1 for i, name in enumerate(names) if name in index), default=0)
+                if size:
+                    members[row, index[names[size - 1]]] = True
+                else:
+                    unknown.add(parts[0])
+                parts = parts[size or 1 :]
+        if unknown and not members.any():
+            return None
+        if unknown:
+            self.notes.append(f"The sets name {listed(sorted(unknown))}, which no image is.")
+        return members[codes]
 
     def check_classes(self, classes: list[str], predicted: list[str]) -> None:
         """Labels and predictions that are written differently would pass for mistakes."""

@@ -28,6 +28,12 @@ class Predictions:
     probs: np.ndarray | None = None
     score: np.ndarray | None = None  # what it rejects by
     accepted: np.ndarray | None = None
+    familiar: np.ndarray | None = None  # an unfamiliar image is never accepted
+    sets: np.ndarray | None = None  # [images, classes]: the classes in each prediction set
+
+    def __post_init__(self) -> None:
+        if self.accepted is not None and self.familiar is not None:
+            object.__setattr__(self, "accepted", self.accepted & self.familiar)
 
     @classmethod
     def from_probs(cls, truth: np.ndarray, probs: np.ndarray) -> "Predictions":
@@ -53,6 +59,13 @@ class Predictions:
         if self.accepted is not None:
             terms["accepted"] = (0, 1, self.accepted)
             terms["accepted_right"] = (0, 1, self.accepted & self.right)
+        if self.familiar is not None:
+            terms["unfamiliar"] = (0, 1, ~self.familiar)
+            if self.accepted is not None:
+                terms["doubtful"] = (0, 1, self.familiar & ~self.accepted)
+        if self.sets is not None:
+            terms["set_coverage"] = (0, 1, self.sets[np.arange(len(self.truth)), self.truth])
+            terms["set_size"] = (0, 1, self.sets.sum(axis=1))
         if self.probs is not None:
             own = self.probs[np.arange(len(self.truth)), self.truth]
             squares = np.einsum("ij,ij->i", self.probs, self.probs) - 2 * own + 1
@@ -96,8 +109,8 @@ def scores(sums: Sums) -> Sums:
     if "accepted" in sums:
         found["coverage"] = sums["accepted"][..., 0] / count
         found["accepted_accuracy"] = ratio(sums["accepted_right"], sums["accepted"])[..., 0]
-    if "nll" in sums:
-        found |= {name: sums[name][..., 0] / count for name in ("nll", "brier")}
+    means = ("unfamiliar", "doubtful", "set_coverage", "set_size", "nll", "brier")
+    found |= {name: sums[name][..., 0] / count for name in means if name in sums}
     if "gap" in sums:
         found["ece"] = np.abs(sums["gap"]).sum(axis=-1) / count
         found["ks"] = metrics.ks(sums["rank_count"], sums["rank_confidence"], sums["rank_right"])

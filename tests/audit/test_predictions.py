@@ -53,3 +53,19 @@ def test_many_probabilities_must_still_add_up():
     table = pd.DataFrame(np.eye(500)[:5] * 0.02).add_prefix("p_")
     with pytest.raises(ValueError, match="do not add up"):
         summary(pd.concat([table, pd.DataFrame({"y": range(5)})], axis=1))
+
+
+@pytest.mark.parametrize("prefix", ["", "y_"])
+def test_rejections_by_reason_and_prediction_sets(prefix):
+    own = {"label": ["a", "b|c"] * 2, "accepted": [True, True, False, True]}
+    own["set"] = ["a|b|c", "", "b|c", "b|c"]
+    table = pd.DataFrame(own).add_prefix(prefix)
+    table = table.assign(y=["a", "b|c"] * 2, g=list("uuvv"), familiar=[True, False, True, True])
+    report = fastflow.evaluate_predictions(table, label="y", groups="g", resamples=5)
+    found = report.groups[["coverage", "unfamiliar", "doubtful", "set_coverage", "set_size"]]
+    assert found.to_numpy().tolist() == [[0.5, 0.5, 0, 0.5, 1], [0.5, 0, 0.5, 0.5, 1]]
+    assert "Rejected as unfamiliar" in report.to_html()
+
+
+def test_a_column_called_set_may_hold_something_else():
+    assert "set_size" not in summary(pd.DataFrame(BASE | {"set": "holiday"}))
