@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-CPU_SOURCES := $(wildcard csrc/cpu/*)
+CPU_SOURCES := $(wildcard csrc/cpu/*.* csrc/cpu/engine/*)
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
 .PHONY: setup demo test test-sanitized test-neon test-install lint bench gpu-check

@@ -32,6 +32,11 @@ class NinjaBuild(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         includes = [f"-isystem{p}" for p in (pybind11.get_include(), sysconfig.get_path("include"))]
         units = {"module": ("module", shlex.join(includes))}
+        if platform.machine() == "x86_64":  # the classifier's kernels
+            units["engine-bindings"] = ("engine/bindings", shlex.join(includes))
+            units["engine-network"] = ("engine/network", "")
+            for isa, flags in X86.items():
+                units[f"engine-{isa}"] = ("engine/kernels", f"{flags} -DISA={isa}")
         units |= {name: (name, "") for name in ("sampler", "pairs")}
         for isa, flags in INSTRUCTION_SETS[platform.machine()].items():
             units[isa] = ("kernel", f"{flags} -DISA={isa}")
@@ -52,7 +57,7 @@ class NinjaBuild(build_ext):
             raise CompileError("the C++ sampler did not compile")
 
 
-files = sorted(map(str, SOURCES.iterdir()))
+files = sorted(str(path) for path in SOURCES.rglob("*") if path.is_file())
 setup(
     # Optional: without a compiler the package still installs, and `fastflow info` says so.
     ext_modules=[Extension("fastflow._cpu", files, optional=True)],

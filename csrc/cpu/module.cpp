@@ -259,7 +259,14 @@ py::array resize(const std::string& isa, const py::array& pixels, bool transpose
 
 }  // namespace
 
+namespace fastflow::engine {
+void bind(py::module_&);
+}
+
 PYBIND11_MODULE(_cpu, module) {
+#if defined(__x86_64__)
+  engine::bind(module);
+#endif
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);

@@ -40,6 +40,8 @@ constexpr std::size_t kWideOutputs = 40;
 constexpr int kSharedState = 16, kSharedDraws = 256;
 // What the anchor alone spends on one value at one evaluation, as multiplications of the UNet.
 constexpr double kAnchorCost = 32;
+// Multiplications on each thread, some 10 ms. A longer call gains even from a core that it shares.
+constexpr double kShortCall = 2e9;
 
 template <class T>
 constexpr T divide_up(T a, T b) {
@@ -233,21 +235,30 @@ void Sampler::run(const Call& call) const {
     job.noise = call.noise + first * job.noise_stride;
     job.draws = call.draws + first * values;
     const int images = int(std::min<std::int64_t>(call.images - first, kBlockImages));
-    (this->*run)(job, images, call.threads, call.mean + first * p.state);
+    (this->*run)(call, job, images, call.mean + first * p.state);
   }
 }
 
-void Sampler::run_anchor_block(const Job& job, int images, int threads, float* mean) const {
+// Calls body(thread) on each thread of a parallel region.
+template <class Body>
+void Sampler::in_parallel(const Call& call, Body body) const {
+  if (multiplications(call) < kShortCall * call.threads) {
+    return team_.run(call.threads, [&](int thread, int) { body(thread); });
+  }
+#pragma omp parallel num_threads(call.threads)
+  body(omp_get_thread_num());
+}
+
+void Sampler::run_anchor_block(const Call& call, const Job& job, int images, float* mean) const {
   const Program& p = program_;
   // `keep_prior` makes the draws of a single step.
   const std::int64_t rows = p.keeps_prior && p.evaluations == 1 ? 0 : std::int64_t(images) * job.n;
   // A wide state is work enough in small tiles, which spread one image over more threads.
   const int tile = p.state < kTileRows ? kTileRows : kernels_.lanes;
-  const auto memory = thread_memory(threads, 4 * (p.state + 1) * kTileRows * sizeof(float));
+  const auto memory = thread_memory(call.threads, 4 * (p.state + 1) * kTileRows * sizeof(float));
 
-#pragma omp parallel num_threads(threads)
-  {
-    float* scratch = reinterpret_cast<float*>(memory[omp_get_thread_num()]);
+  in_parallel(call, [&](int thread) {
+    float* scratch = reinterpret_cast<float*>(memory[thread]);
 #pragma omp for schedule(static)
     for (int image = 0; image < images; ++image) kernels_.read_image(p, job, image, scratch);
 #pragma omp for schedule(static)
@@ -265,12 +276,13 @@ void Sampler::run_anchor_block(const Job& job, int images, int threads, float* m
                 reinterpret_cast<double*>(scratch), mean + image * p.state);
       }
     }
-  }
+  });
 }
 
 // The threads are OpenMP's, and so the same ones that torch has just used for the classifier.
-void Sampler::run_block(const Job& job, int images, int threads, float* mean) const {
+void Sampler::run_block(const Call& call, const Job& job, int images, float* mean) const {
   const Program& p = program_;
+  const int threads = call.threads;
   const int panels = (kGates + kWidths[0]) / kernels_.panel;
   const int image_runs = divide_up(images, kConditionImages);
   // Equal tiles, as many as keep every thread busy to the end, but none below one group.
@@ -281,9 +293,8 @@ void Sampler::run_block(const Job& job, int images, int threads, float* mean) co
   const std::size_t floats = std::max(2 * p.gate.words, 8 * (p.state + 1) * kTileRows);
   const auto memory = thread_memory(threads, sizeof(Tile) + floats * sizeof(float));
 
-#pragma omp parallel num_threads(threads)
-  {
-    Tile& tile = *reinterpret_cast<Tile*>(memory[omp_get_thread_num()]);
+  in_parallel(call, [&](int thread) {
+    Tile& tile = *reinterpret_cast<Tile*>(memory[thread]);
     float* scratch = reinterpret_cast<float*>(&tile + 1);
 #pragma omp for schedule(static)
     for (int image = 0; image < images; ++image) kernels_.read_image(p, job, image, scratch);
@@ -307,7 +318,7 @@ void Sampler::run_block(const Job& job, int images, int threads, float* mean) co
       average((p.anchored ? job.posterior : job.draws) + first, job.draws + first, job.n, p.state,
               reinterpret_cast<double*>(scratch), mean + image * p.state);
     }
-  }
+  });
 }
 
 }  // namespace fastflow

@@ -11,6 +11,7 @@
 #endif
 
 #include "kernel.h"
+#include "team.h"
 
 namespace fastflow {
 
@@ -78,12 +79,15 @@ class Sampler {
   Matrix pack(const float* weight, int outputs, int inputs, int words, bool half, Word* to);
   void pack_unet(const Arrays& arrays);
   void prepare_unet(const Call& call, std::size_t images, Job& job) const;
-  void run_block(const Job& job, int images, int threads, float* mean) const;
-  void run_anchor_block(const Job& job, int images, int threads, float* mean) const;
+  template <class Body>
+  void in_parallel(const Call& call, Body body) const;
+  void run_block(const Call& call, const Job& job, int images, float* mean) const;
+  void run_anchor_block(const Call& call, const Job& job, int images, float* mean) const;
 
   const Kernels& kernels_;
   Program program_;
   std::vector<Buffer> storage_;
+  Team team_;
 };
 
 }  // namespace fastflow
