@@ -111,14 +111,11 @@ struct Sink {
     if (columns == stride) columns *= rows, rows = 1;
     with_activation(step, [&](auto function) INLINE_LAMBDA {
       for (Index row = 0; row < rows; ++row) {
-        const auto one = [&](Index at, Index count) INLINE_LAMBDA {
+        for_vectors(columns, [&](Index k, Index count) INLINE_LAMBDA {
+          const Index at = row * stride + k;
           const Floats x = function(load(out + at));
           store_some(out + at, after ? x + load(after + at) : x, count);
-        };
-        Index at = row * stride;
-        const Index end = at + columns;
-        for (; at + kLanes <= end; at += kLanes) one(at, kLanes);
-        if (at < end) one(at, end - at);
+        });
       }
     });
   }

@@ -129,13 +129,15 @@ void encode(const float* from, Index stride, Index count, Index depth, const Row
   for (Index first = 0; first < count; first += kLanes) {
     const Index rows = least(kLanes, count - first);
     typename M::Extent extents[kLanes];
-    for (Index i = 0; i < rows; ++i) {
-      const float* row = from + (first + i) * stride;
-      typename M::Extent extent;
-      Index k = 0;
-      for (; k + kLanes <= depth; k += kLanes) extent.add(load(row + k));
-      if (k < depth) extent.add(load_some(row + k, depth - k));
-      extents[i] = extent;
+    // Four rows at once, or each sum would wait for the one before it.
+    for (Index i = 0; i < rows; i += 4) {
+      const float* row[4];
+      UNROLL for (int j = 0; j < 4; ++j) row[j] = from + (first + least(i + j, rows - 1)) * stride;
+      typename M::Extent own[4];
+      for_vectors(depth, [&](Index k, Index some) INLINE_LAMBDA {
+        UNROLL for (int j = 0; j < 4; ++j) own[j].add(load_some(row[j] + k, some));
+      });
+      UNROLL for (int j = 0; j < 4; ++j) extents[i + j] = own[j];
     }
     Floats steps, floors;
     M::scales(extents, steps, floors);

@@ -7,6 +7,9 @@
 namespace fastflow::engine {
 namespace {
 
+// Up to this many words, a product is over before a line that it asks for would come.
+constexpr Index kShortDepth = 24;
+
 struct Panel {
   const Word* data;
   const float *steps, *sums;
@@ -20,6 +23,17 @@ __attribute__((noinline)) void multiply_group(const Rows& rows, const Panel& pan
                                               const Sink& given, const Word* ahead) {
   typename M::Sum sums[R][V];
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = typename M::Sum{};
+  // Large maps lie in L3, and the products hide the wait for them.
+  const float* residual = given.before ? given.before : given.after;
+  const auto fetch = [&](const float* map) INLINE_LAMBDA {
+    UNROLL for (int r = 0; r < R; ++r, map += given.stride) {
+      UNROLL for (int at = 0; at < V * kLanes; at += 16) __builtin_prefetch(map + at);
+    }
+  };
+  if (panel.words > kShortDepth) {
+    fetch(given.out);
+    if (residual && residual != given.out) fetch(residual);
+  }
   const Word *left = rows.words, *right = panel.data;
   const Index stride = rows.stride;
   for (const Word* end = left + panel.words; left < end; ++left, right += V * kLanes) {

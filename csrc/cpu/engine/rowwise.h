@@ -38,25 +38,15 @@ inline void map(const Step& step, const Task& task) {
                          step.z.strides[kChannel]};
   with_activation(step, [&](auto function) INLINE_LAMBDA {
     for_rows(step, task, own.rows, [&](float* out, float* x, float* y, float* z) INLINE_LAMBDA {
-      const auto one = [&](Index k, Index count) INLINE_LAMBDA {
+      for_vectors(last - first, [&](Index k, Index count) INLINE_LAMBDA {
+        k += first;
         Floats value = load_strided(x + k * along[0], along[0], count);
         if (y) value *= load_strided(y + k * along[1], along[1], count);
         if (z) value += load_strided(z + k * along[2], along[2], count);
         store_some(out + k, function(value), count);
-      };
-      Index k = first;
-      for (; k + kLanes <= last; k += kLanes) one(k, kLanes);
-      if (k < last) one(k, last - k);
+      });
     });
   });
-}
-
-// Calls body(k, count) for each vector of a row, with a constant count for the whole ones.
-template <class Body>
-INLINE void for_vectors(Index size, Body body) {
-  Index k = 0;
-  for (; k + kLanes <= size; k += kLanes) body(k, kLanes);
-  if (k < size) body(k, size - k);
 }
 
 // `x` where there are `count` lanes, and `rest` in the others.

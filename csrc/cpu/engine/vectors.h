@@ -37,6 +37,7 @@ INLINE Floats load_some(const float* from, Index count) {
   return _mm512_maskz_loadu_ps(first_lanes(count), from);
 }
 INLINE void store_some(float* to, Floats x, Index count) {
+  if (count >= kLanes) return store(to, x);  // which a load can follow at once
   _mm512_mask_storeu_ps(to, first_lanes(count), x);
 }
 INLINE Floats at_most(Floats x, Floats ceiling) { return _mm512_maskz_min_ps(-1, ceiling, x); }
@@ -56,6 +57,14 @@ INLINE Floats at_most(Floats x, Floats ceiling) { return _mm256_min_ps(ceiling, 
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 
 #endif
+
+// Calls body(k, count) for each vector of a row, with a constant count for the whole ones.
+template <class Body>
+INLINE void for_vectors(Index size, Body body) {
+  Index k = 0;
+  for (; k + kLanes <= size; k += kLanes) body(k, kLanes);
+  if (k < size) body(k, size - k);
+}
 
 INLINE Floats load_strided(const float* from, Index stride, Index count) {
   if (stride == 1) return load_some(from, count);

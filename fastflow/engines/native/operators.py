@@ -6,13 +6,14 @@ use that it does not cover.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastflow.engines.native.builder import Builder, from_map, require
-from fastflow.engines.native.steps import AXES, Activation, Kind
+from fastflow.engines.native.steps import AXES, VECTOR, Activation, Kind
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -155,13 +156,13 @@ def _linear(b: Builder, x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
 
 
 @rule("matmul mm bmm")
-def _matmul(b: Builder, x: Tensor, y: Tensor, like: Tensor | None = None) -> Tensor:
+def _matmul(b: Builder, x: Tensor, y: Tensor, new: Rule | None = None) -> Tensor:
     if y.ndim == 2 and not b.varies(y):
         return _linear(b, x, y.T)
     require(min(x.ndim, y.ndim) >= 2 and max(x.ndim, y.ndim) <= AXES)
     lead = torch.broadcast_tensors(x[..., 0, 0], y[..., 0, 0])[0].shape
     x, y = (own.expand(*lead, -1, -1) for own in (b.rows(x), y))
-    out = b.new([*lead, x.shape[-2], y.shape[-1]], like)
+    out = (new or b.new)([*lead, x.shape[-2], y.shape[-1]])
     b.emit(Kind.MATMUL, out, x, y=y, source=(1, 1, x.shape[-1]))
     return out
 
@@ -171,14 +172,20 @@ def _attention(
     b: Builder, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, scale: Any = None
 ) -> Tensor:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = _matmul(b, q, k.transpose(-1, -2))
+    scores = _matmul(b, q, k.transpose(-1, -2), new=partial(_on_cache_lines, b))
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, -math.inf)
     if mask is not None or scale <= 0:
         scores, scale = b.map(scores, scale, mask), 1.0
     # The heads of a token lie together, as they do in `q` and as the next layer takes them.
     like = q if q.ndim == scores.ndim and q.stride(-1) == 1 and min(q.stride()) > 0 else None
-    return _matmul(b, _rowwise(b, Kind.SOFTMAX, scores, scale=scale), v, like)
+    scores = b.rows(scores)
+    b.emit(Kind.SOFTMAX, scores, scores, scale=scale)
+    return _matmul(b, scores, v, partial(b.new, like=like))
+
+
+def _on_cache_lines(b: Builder, shape: list[int]) -> Tensor:
+    return b.new([*shape[:-1], -(-shape[-1] // VECTOR) * VECTOR])[..., : shape[-1]]
 
 
 def _rowwise(b: Builder, kind: Kind, x: Tensor, **fields: Any) -> Tensor:
