@@ -32,6 +32,12 @@ def cost(program: Program) -> float:
     return networks + (len(program.table) - networks) * program.space.width / ANCHOR_VALUES
 
 
+def instruction_set() -> str:
+    """The processor's best, unless ATEN_CPU_CAPABILITY holds torch to AVX2."""
+    best, *_, last = 2 * _cpu.instruction_sets()
+    return last if torch.backends.cpu.get_cpu_capability() == "AVX2" else best
+
+
 def survive_forks() -> None:
     """Let a forked child of this process use threads, both torch's and the sampler's."""
     if UNAVAILABLE is None:
@@ -49,7 +55,7 @@ class Cpu(Backend):
 
     @classmethod
     def describe(cls, device: torch.device) -> str:
-        return f"C++ with {_cpu.instruction_sets()[0]}, {torch.get_num_threads()} threads"
+        return f"C++ with {instruction_set()}, {torch.get_num_threads()} threads"
 
     def __init__(
         self, program: Program, device: torch.device, precision: str, isa: str | None = None
@@ -62,7 +68,7 @@ class Cpu(Backend):
         self.unet = program.unet
         self.cost = cost(program)
         self.sampler = _cpu.Sampler(
-            isa or _cpu.instruction_sets()[0],
+            isa or instruction_set(),
             precision == "half",
             program.anchored,
             program.space.sizes,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fastflow.inference.job import Job
+from fastflow.inference.reruns import Reruns
 from fastflow.inputs.images import decode_files, read_ahead
 from fastflow.inputs.sources import describe
 from fastflow.model.model import Model
@@ -42,6 +43,7 @@ def answers(
     assert model.preprocess is not None
     job, done = Job(model, **options), 0
     runner = job.runner(len(paths))
+    reruns = Reruns(job, runner)
     none = [torch.empty(0, width) for width in (model.head.input_width, model.space.width)]
     read = partial(decode_files, preprocess=model.preprocess, pinned=runner.on_gpu and not workers)
     for pixels, errors in read_ahead(read, paths, runner.size, workers):
@@ -50,8 +52,9 @@ def answers(
         both = torch.cat([features.float(), model.space.softmax(logits.float())], dim=1)
         good = np.isfinite(both.cpu().numpy()).all(axis=1)
         if not good.all():
-            features, logits = features[good], logits[good]
-        found = job(features, logits).columns()
+            pixels, features, logits = pixels[good], features[good], logits[good]
+        reruns.settle(result := job(features, logits), pixels)
+        found = result.columns()
         rows, usable, table = zip(*found.values(), strict=True), iter(good), []
         for i, error in enumerate(errors):
             row = next(rows) if error is None and next(usable) else (None,)

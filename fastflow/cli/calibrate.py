@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     target("--risk", type=float, help="the most errors among accepted images, such as 0.05")
     add("--delta", type=float, help="the chance that --risk fails (default: 0.05)")
     add("--score", default="confidence", help="confidence, entropy, votes, interval or ttest")
-    add("--precision", help="int8, for a threshold that holds under it")
+    add("--precision", help="of the head; the threshold holds in every one")
     add("--out", type=Path, metavar="FOLDER", help="where to save the model (default: in place)")
     common.add_split_argument(parser, "val")
     common.add_sampling_arguments(parser, backends=False)

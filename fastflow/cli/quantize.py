@@ -26,8 +26,8 @@ def run(args: Namespace) -> None:
     where = common.given(args, "label", "file", "root", "encoding", "split", groups="group")
     moved = fastflow.quantize(model, args.data, progress=not args.quiet, **where)
     out = save()
-    shown = dict.fromkeys(("float32", "int8", "unchanged"), "{:.1%}".format)
+    shown = dict.fromkeys(("float32", "int8", "unchanged", "rerun"), "{:.1%}".format)
     shown["change"] = "{:+.1%}".format
-    print("Accuracy, and the share of labels that int8 leaves unchanged:")
+    print("Accuracy, the labels that int8 leaves unchanged, and the images that run again:")
     print(moved.to_string(index=False, formatters=shown, na_rep="undefined"))
     print(f"saved to {out}; use it with --precision int8")

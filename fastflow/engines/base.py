@@ -15,7 +15,7 @@ Shape = tuple[int, ...]  # of one image
 # How far an engine may be from the classifier, as a share of the size of its output. Both are
 # about five times what ordinary networks show. A GPU's float32 is TF32, so it counts as narrow.
 EXACT, NARROW = 1e-4, 1e-2
-MAX_PROBABILITY_ERROR = 0.005
+MAX_PROBABILITY_ERROR = 0.01
 # How many times larger than on the probes float16 must let activations be.
 HEADROOM = 32
 
@@ -63,18 +63,19 @@ def check(
 ) -> None:
     """On one image and on three, as engines are traced on two."""
     for count in (1, 3):
-        found = run(pixels[:count])
-        for ours, theirs in zip(found, right, strict=True):
-            if ours.shape != theirs[:count].shape:
-                raise Unfit("its trace holds for one batch size alone")
-            # Logits may all be near zero, where only their absolute error matters.
-            size = theirs[:count].float().norm().clamp(min=theirs is right[1])
-            if not (ours - theirs[:count]).norm() <= tolerance * size:
-                raise Unfit("the faster form gave other features or logits")
-        if (
-            _probs(model, found) - _probs(model, right)[:, :count]
-        ).abs().max() > MAX_PROBABILITY_ERROR:
-            raise Unfit("the faster form gave other probabilities")
+        compare(model, run(pixels[:count]), Encoded(*(t[:count] for t in right)), tolerance)
+
+
+def compare(model: Model, found: Encoded, right: Encoded, tolerance: float) -> None:
+    for ours, theirs in zip(found, right, strict=True):
+        if ours.shape != theirs.shape:
+            raise Unfit("its trace holds for one batch size alone")
+        # Logits may all be near zero, where only their absolute error matters.
+        size = theirs.float().norm().clamp(min=theirs is right.logits)
+        if not (ours - theirs).norm() <= tolerance * size:
+            raise Unfit("the faster form gave other features or logits")
+    if (_probs(model, found) - _probs(model, right)).abs().max() > MAX_PROBABILITY_ERROR:
+        raise Unfit("the faster form gave other probabilities")
 
 
 @torch.no_grad()

@@ -17,9 +17,9 @@ from fastflow.engines.base import Shape, probes
 from fastflow.engines.torch import TorchEngine
 from fastflow.model.model import Model
 
-# Tracing and checking take a dozen passes, so no fewer images than this can pay for them.
-LEAST_IMAGES = 32
-CHECK_IMAGES = 12
+# Tracing and checking take as long as CHECK_IMAGES in eager torch, so no fewer than LEAST_IMAGES
+# can pay for them.
+CHECK_IMAGES, LEAST_IMAGES = 18, 24
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Rates:
     per_weight: float
 
 
-CPU = Rates(85e9, 0.7e9, 0.45, 10e-6, 0.15e-9, 0.1, 0.3e-3, 12e-9)
+CPU = Rates(85e9, 0.7e9, 0.75, 10e-6, 0.1e-9, 0.02, 0.3e-3, 4e-9)
 # The first two give the 5.8 ms that an H100 takes for a ResNet-18 and 256 images of 224 px.
 GPU = Rates(1.5e12, 1.4e9, 0.5, 15e-6, 0.0, 0.3, 2e-3, 2e-9)
 USEFUL_THREADS = 16  # eager torch gains little from more

@@ -1,11 +1,9 @@
 """Picks an engine for each batch of a job, and keeps those that it prepares."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,28 +11,19 @@ from torch import Tensor
 from fastflow.backends.triton import Triton
 from fastflow.common import qualification
 from fastflow.common.weight_cache import WeightCache
-from fastflow.engines import costs, onnxruntime, tracing
+from fastflow.engines import costs, processor, tracing
 from fastflow.engines.base import Engine, Shape, Unfit, first_line, probes, require_rows
 from fastflow.engines.cudnn import CudnnEngine, qualify
+from fastflow.engines.measured import Measured, measure
 from fastflow.engines.torch import TorchEngine, holds_in_half
 from fastflow.head.rows import Encoded
 from fastflow.inputs.images import Images, as_items, float_shape, read_batches
 from fastflow.model.model import Model
-from fastflow.sampler.result import Provenance
 
 GPU = "cuda"
 TASKS = 4  # for each thread in a batch, so that the wait for the last is a small part of it
 
 log = logging.getLogger("fastflow")
-
-
-class Variant(NamedTuple):
-    """What an engine is built for, beside its classifier and the shape of an image."""
-
-    precision: str  # "half" is only asked for: the classifier must also hold in it
-    threads: int = 0
-    few: bool = False
-    process: int = 0
 
 
 @dataclass
@@ -43,6 +32,7 @@ class Slot:
 
     precision: str
     engine: Engine | None = None
+    rounding: Measured | None = None  # of a precision that is narrower than float32
     refusal: str | None = None  # why there will be none
     work: costs.Work | None = None
     done: costs.Load = field(default_factory=costs.Load)  # by eager torch, so far
@@ -75,10 +65,12 @@ class Runner:
         self.on_gpu, on_cpu = self.device.type == GPU, self.device.type == "cpu"
         self.size = model.batch_size(shape) if count > 1 else 1
         self.fitting: int | None = None  # images at once, after memory has run out
-        self.variant: Variant | None = None  # for the classifier as its user set it up
+        # "half" is only asked for, and must pass its check. None is the classifier as it is.
+        self.asked: str | None = None
         self.slot: Slot | None = None  # of the last batch, which `engine` ran in `precision`
         self.engine: str | None = None
         self.precision: str | None = None
+        self.rounding: Measured | None = None  # once a batch has run in a narrow one
         self.checked = weights
 
         if precision == "int8" and not on_cpu:
@@ -87,15 +79,10 @@ class Runner:
             return
         if precision is None or not (precision == "int8" or self.dtype is torch.float32):
             return
-        if self.on_gpu:
-            self.variant = Variant(precision)
-        elif on_cpu:
-            threads = torch.get_num_threads()
-            few = threads > 1 and count < 2 * threads
-            # A forked child has none of the threads that a session for few images has.
-            precision = "float32" if precision == "half" else precision
-            self.variant = Variant(precision, threads, few, few * os.getpid())
-            self.size = min(self.size * TASKS * threads // 2, 1024)
+        if self.on_gpu or on_cpu:
+            self.asked = precision
+        if on_cpu:
+            self.size = min(self.size * TASKS * torch.get_num_threads() // 2, 1024)
 
     @property
     def weights(self) -> WeightCache:
@@ -108,24 +95,25 @@ class Runner:
 
     def pick(self, pixels: Tensor) -> Engine:
         """The engine for the job's next batch."""
-        if self.variant is None:
+        if self.asked is None:
             plain = TorchEngine(self.model)
             self.engine, self.precision = plain.name, str(self.dtype).removeprefix("torch.")
             return plain
         shape = tuple(pixels.shape[1:])
-        slot = self.slot = self._slot(shape, self.variant)
+        slot = self.slot = self._slot(shape)
         if not (slot.engine or slot.refusal):
             slot.done += costs.Load(len(pixels), 1, self.calls)
             # A thread that finds another one preparing does not wait for it.
             if self._pays(slot, shape, self.left - len(pixels)) and self._qualified(slot, False):
                 self.weights.seal()  # which may find that they have changed, and the slot with them
-                slot = self.slot = self._slot(shape, self.variant)
-                self._prepare(slot, shape, self.variant, wait=False)
+                slot = self.slot = self._slot(shape)
+                self._prepare(slot, shape, wait=False)
                 if slot.refusal:
                     _warn(f"the classifier runs in eager torch: {slot.refusal}")
         self.left, self.calls = self.left - len(pixels), 0
         engine = slot.engine or TorchEngine(self.model, slot.precision == "half")
         self.engine, self.precision = engine.name, slot.precision
+        self.rounding = slot.rounding or self.rounding
         return engine
 
     def run(self, engine: Engine, pixels: Tensor) -> Encoded:
@@ -149,53 +137,51 @@ class Runner:
             if slot is None or isinstance(engine, TorchEngine) or slot.precision == "int8":
                 raise
             slot.engine, slot.refusal = None, first_line(error)
+            if not self.on_gpu:
+                slot.precision, slot.rounding, self.precision = "float32", None, "float32"
             _warn(f"the engine {engine.name} failed, so eager torch takes over: {slot.refusal}")
             fallback, self.engine = TorchEngine(self.model, slot.precision == "half"), "torch"
         # Outside the handlers, whose traceback holds the failed batch's memory.
         return self.run(fallback, pixels)
-
-    def sign(self, provenance: Provenance) -> Provenance:
-        """With how the classifier ran."""
-        return replace(provenance, engine=self.engine, classifier_precision=self.precision)
 
     def prepare(self, shape: Shape) -> Engine:
         """Get the engine ready now, whatever it costs."""
         if not self.model.trainable:
             self(probes(self.model, shape, 1))
             return TorchEngine(self.model)
-        if self.variant is None:
+        if self.asked is None:
             raise Unfit(
                 "only a float32 classifier on a CPU or a CUDA GPU has a faster engine, and not "
                 'under backend="torch" or precision="float64"'
             )
         self.weights.seal()
-        slot = self._slot(shape, self.variant)
+        slot = self._slot(shape)
         hooked = tracing.has_hooks(self.model.require_classifier())
         if not (slot.engine or hooked) and self._qualified(slot, True):
-            self._prepare(slot, shape, self.variant, wait=True)
+            self._prepare(slot, shape, wait=True)
         if slot.engine is None:
             verdict = None if slot.refusal else qualification.verdict(qualify.ENGINE, self.device)
             why = verdict.reason if verdict else slot.refusal
             raise Unfit(f"the classifier runs in eager torch: {why}")
         return slot.engine
 
-    def _slot(self, shape: Shape, variant: Variant) -> Slot:
-        model, int8 = self.model, variant.precision == "int8"
+    def _slot(self, shape: Shape) -> Slot:
+        model, int8 = self.model, self.asked == "int8"
 
         def make() -> Slot:
             slot = Slot("int8" if int8 else "float32")
             if int8:
                 self.weights.seal()
-                slot.engine = onnxruntime.OnnxRuntimeEngine(
-                    model.int8_graph(shape), model.preprocess, variant.threads, variant.few
-                )
+                slot.engine, _, slot.rounding = processor.prepare_int8(model, shape)
             elif tracing.has_hooks(model.require_classifier()):
                 # They must not see made-up images either. Whoever set them expects eager torch.
                 slot.refusal = tracing.HOOKED
                 log.info("the classifier runs in eager torch: %s", slot.refusal)
-            elif variant.precision == "half":
+            elif self.on_gpu and self.asked == "half":
                 self.weights.seal()
-                slot.precision = "half" if holds_in_half(model, shape) else "float32"
+                if holds_in_half(model, shape):
+                    slot.precision = "half"
+                    slot.rounding = measure(model, TorchEngine(model, half=True), shape)
             return slot
 
         key = (
@@ -204,9 +190,9 @@ class Runner:
             model.readout,
             model.head.taps,
             int8 and model.quantised,
-            variant,
+            self.asked,
         )
-        if self.checked is None and variant.precision == "float32":
+        if self.checked is None and not (int8 or (self.on_gpu and self.asked == "half")):
             # Eager torch runs the weights themselves, so a call that stays there reads none.
             unread = self.model.classifier_cache(read=False)
             slot = unread.get(key, make)
@@ -232,17 +218,17 @@ class Runner:
             slot.refusal = f"cudnn failed its check on this card: {verdict.reason}"
         return bool(verdict and verdict.passed)
 
-    def _prepare(self, slot: Slot, shape: Shape, variant: Variant, wait: bool) -> None:
+    def _prepare(self, slot: Slot, shape: Shape, wait: bool) -> None:
         if not tracing.LOCK.acquire(blocking=wait):
             return
         try:
             if slot.engine is None and self.on_gpu:
-                slot.engine = self._cudnn(shape, slot.precision == "half", wait)
+                engine = self._cudnn(shape, slot.precision == "half", wait)
+                slot.rounding = slot.rounding and measure(self.model, engine, shape)
+                slot.engine = engine
             elif slot.engine is None:
-                # The general exporter takes seconds and disturbs other threads, so no job calls it.
-                _, slot.engine = onnxruntime.trace(
-                    self.model, shape, variant.threads, variant.few, general=wait
-                )
+                made = processor.prepare(self.model, shape, self.asked or "float32", general=wait)
+                slot.rounding, slot.engine, slot.precision = made.rounding, *made[:2]
             slot.refusal = None
         except Exception as error:  # tracers and runtimes have errors of every type
             slot.refusal = first_line(error)
@@ -266,7 +252,7 @@ def _warn(message: str) -> None:
 
 
 def encode_images(model: Model, images: Images) -> Iterator[Encoded]:
-    """The features and logits of images in any form, a batch at a time."""
+    """The float32 features and logits of images in any form, a batch at a time."""
     items = as_items(images)
-    runner = Runner(model, len(items), shape=float_shape(items))
+    runner = Runner(model, len(items), "float32", float_shape(items))
     return map(runner, read_batches(items, model.preprocess, runner.size, runner.on_gpu))

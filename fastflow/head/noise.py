@@ -1,6 +1,6 @@
 """The noise that draws start from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastflow.common.tensors import as_tensor
+from fastflow.common.tensors import as_tensor, slices
 
 # Tables up to this many numbers are kept, since making one costs more than sampling an image.
 CACHED_VALUES = 2**18
 
 Noise = str | Tensor | np.ndarray
 # The noise of some draws of some images: [draws, state] if they share it. Parts are asked for in
-# order, and those of a large table are made only then. The last images may be asked for again.
+# order, and those of a large table are made only then. Images may be passed over, and the last ones
+# may be asked for again.
 Source = Callable[[slice, slice], Tensor]
 
 
@@ -34,7 +35,7 @@ def noise_source(
         return lambda rows, span: table[span] if table.ndim == 2 else table[rows, span]
 
     if noise == "independent":
-        return _independent(width, seed)
+        return _independent(n, width, seed)
     if noise != "shared":
         raise ValueError(f'noise must be "shared", "independent" or a tensor, not {noise!r}')
     if n * width <= CACHED_VALUES:
@@ -49,16 +50,29 @@ def noise_source(
     return lambda rows, span: part(span.start, span.stop)
 
 
-def _independent(width: int, seed: int) -> Source:
-    generator = np.random.default_rng(seed)
+def noise_of(source: Source, rows: Sequence[int]) -> Source:
+    """For some of the images, in rising order."""
+
+    def part(own: slice, span: slice) -> Tensor:
+        parts = [source(slice(row, row + 1), span) for row in rows[own]]
+        return parts[0] if parts[0].ndim == 2 else torch.cat(parts)
+
+    return part
+
+
+def _independent(n: int, width: int, seed: int) -> Source:
+    generator, reached = np.random.default_rng(seed), 0
 
     @lru_cache(maxsize=1)
     def state_before(image: int) -> Any:
+        for passed in slices(max(0, image - reached) * n * width, CACHED_VALUES):
+            generator.standard_normal(_size(passed), np.float32)
         return generator.bit_generator.state
 
     def part(rows: slice, span: slice) -> Tensor:
+        nonlocal reached
         if not span.start:
-            generator.bit_generator.state = state_before(rows.start)
+            generator.bit_generator.state, reached = state_before(rows.start), rows.stop
         shape = (_size(rows), _size(span), width)
         return torch.from_numpy(generator.standard_normal(shape, np.float32))
 

@@ -54,7 +54,7 @@ def calibrate(
         score: "confidence", "entropy", "votes", "interval" or "ttest".
         n, solver, steps, seed: How to sample. They become the model's defaults. The solver is the
             model's own, or for a score that needs draws "multirate" ("heun" without an anchor).
-        precision: A threshold set under "int8" holds only there, and any other everywhere else.
+        precision: The head's. The classifier runs in float32, so the threshold holds in every one.
     """
     check_score(score)
     if risk is not None and coverage is not None:
@@ -72,6 +72,7 @@ def calibrate(
     # Not the options of an earlier calibration, which `Job` would start from.
     options = Options.resolve(model.default_solver, None, n, solver, steps, seed)
     job = Job(model, *options, precision=precision)
+    job.precision = job.precision.exact()
 
     reader = Reader(model.attributes, label, file=file, root=root, encoding=encoding, split=split)
     data = reader.read(data)

@@ -1,6 +1,7 @@
 """A call's options, settled once: how the head and classifier run, and which threshold holds."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from fastflow.common.thresholds import Calibration
 from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.engines.base import Shape
 from fastflow.engines.runner import Runner
-from fastflow.head.noise import Noise, noise_source
+from fastflow.head.noise import Noise, noise_of, noise_source
 from fastflow.head.reader import FoldedReader
 from fastflow.head.rows import Encoded, apply_reader, as_rows
 from fastflow.model.model import Model
@@ -21,7 +22,7 @@ from fastflow.sampler.draw import CALL_IMAGES, Batch, draw
 from fastflow.sampler.options import Options, Precision
 from fastflow.sampler.plans import plan
 from fastflow.sampler.result import Decision, Result
-from fastflow.sampler.scores import PER_DRAW
+from fastflow.sampler.scores import FROM_DRAWS, PER_DRAW
 
 
 class Job:
@@ -58,8 +59,13 @@ class Job:
 
     def runner(self, count: int, shape: Shape | None = None) -> Runner:
         """For `count` images, of `shape` if that is not the one that preprocessing makes."""
-        weights = self.classifier_weights if self.model.calibration else None  # to read them once
-        return Runner(self.model, count, self.precision.classifier, shape, weights)
+        weights, precision = None, self.precision.classifier
+        if self.model.calibration:
+            weights = self.classifier_weights  # to read them once
+            # Such a score moves in jumps, so no margin says which images are near its threshold.
+            if precision and getattr(self.decision, "score", None) in FROM_DRAWS:
+                precision = "float32"
+        return Runner(self.model, count, precision, shape, weights)
 
     def __call__(self, features: Any, logits: Any, score: str | None = None) -> Result:
         """`score` is one to keep even without the draws."""
@@ -68,6 +74,12 @@ class Job:
             return self.draw(self.read(rows), count, score)
         parts = (Encoded(*(t[part] for t in rows)) for part in slices(count, CALL_IMAGES))
         return self.draw(map(self.read, parts), count, score)
+
+    def with_shared_noise(self) -> "Job":
+        """The same job for any few of its images, which keeps no draws."""
+        job = copy.copy(self)
+        job.noise, job.shares_noise, job.keep_draws = "shared", True, False
+        return job
 
     def read(self, rows: Encoded) -> Batch:
         """`read_rows` for what `as_rows` gave, by a reader that is folded once for all jobs."""
@@ -82,12 +94,19 @@ class Job:
         return self.head.reader.fold()
 
     def draw(
-        self, batches: Batch | Iterable[Batch], count: int, score: str | None = None
+        self,
+        batches: Batch | Iterable[Batch],
+        count: int,
+        score: str | None = None,
+        rows: Sequence[int] | None = None,
     ) -> Result:
+        """With `rows`, the batches hold those alone of `count` images."""
         model, planned, (n, _, _, seed) = self.model, self.plan, self.options
         decision = self.decision
         score = score or (decision.score if isinstance(decision, Calibration) else "")
         noise = noise_source(self.noise, count, n, model.space.width, seed, planned.device)
+        if rows is not None:
+            noise, count = noise if self.shares_noise else noise_of(noise, rows), len(rows)
         wanted = score if score in PER_DRAW else None
         found = draw(self.head, planned, batches, count, n, noise, self.keep_draws, wanted)
         provenance = planned.provenance
@@ -107,11 +126,9 @@ class Job:
         digests = {"head": self.head_weights.digest()}
         if self.model.classifier is not None:
             digests["classifier"] = self.classifier_weights.digest()
-        if self.precision.classifier == "int8" and self.model.quantised:
-            digests["int8"] = self.model.quantised.digest
         return digests
 
-    @property
+    @cached_property
     def decision(self) -> Decision:
         """The model's thresholds, or why they do not hold for this job."""
         calibration = self.model.calibration
@@ -121,10 +138,6 @@ class Job:
             usual = ", ".join(f"{name}={value!r}" for name, value in calibration.options.items())
             holds = f"the threshold holds only for {usual} and shared noise"
             return f"{holds}: use those, or calibrate again"
-        if ("int8" in calibration.weights) != (self.precision.classifier == "int8"):
-            kind = "was" if "int8" in calibration.weights else "was not"
-            holds = f'the threshold {kind} set under precision="int8"'
-            return f"{holds}: sample alike, or calibrate again"
         if self.digests() != calibration.weights:
             return "the model's weights have changed since its threshold was set: calibrate again"
         return calibration

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fastflow.common.labels import Attributes, listed
-from fastflow.engines.runner import Runner
 from fastflow.head.network import Head
 from fastflow.head.rows import as_rows, check_values
 from fastflow.inference.digests import row_digests
 from fastflow.inference.encoded import encode_set
 from fastflow.inference.job import Job
+from fastflow.inference.reruns import Reruns
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.exports import LabelledFiles
 from fastflow.inputs.indices import index_labels
@@ -36,7 +36,7 @@ class Observed:
     labels: Tensor  # [images, attributes]
     digests: Tensor
     images: LabelledImages | None
-    runner: Runner | None  # that ran the classifier
+    runner: Reruns | None  # that ran the classifier
 
     def result(self, job: Job, score: str | None = None) -> Result:
         return job.draw(Batch(self.features, self.anchor), len(self.labels), score)
@@ -71,7 +71,7 @@ def observe(
         observed = Observed(features, logits, anchor, labels, row_digests(*given), None, None)
     else:
         images = LabelledImages(data, attributes, model.preprocess)
-        runner = job.runner(images.count or 0)
+        runner = Reruns(job, job.runner(images.count or 0))
         parts, *rest = encode_set(model, images, lambda x: read(*runner(x)), progress=progress)
         features, logits, anchor = (part[0] for part in parts)
         observed = Observed(features, logits, anchor, rest[0], rest[1], images, runner)

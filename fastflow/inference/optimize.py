@@ -1,7 +1,9 @@
 """`optimize`: prepares a model for serving."""
 
+from contextlib import suppress
+
 from fastflow.common.weight_cache import freeze, weight_cache
-from fastflow.engines.base import Shape
+from fastflow.engines.base import Shape, Unfit
 from fastflow.engines.runner import Runner
 from fastflow.inference.job import require_model
 from fastflow.model.model import Model
@@ -39,10 +41,11 @@ def optimize(
             if model.preprocess is None:
                 raise ValueError("this model does not know its input's size: pass shape=")
             shape = (model.preprocess.channels, *model.preprocess.size)
-        # A CPU has one engine for a few images, and one for many.
-        for count in (1, 2**20):
-            runner = Runner(model, count, precisions.classifier, weights=caches[-1])
-            name = runner.prepare(tuple(shape)).name
+        runner = Runner(model, 1, precisions.classifier, weights=caches[-1])
+        name = runner.prepare(tuple(shape)).name
+        if precisions.classifier != "float32" and model.device.type == "cpu":
+            with suppress(Unfit):  # for the images that run again
+                Runner(model, 1, "float32", weights=caches[-1]).prepare(tuple(shape))
     for found in caches:
         freeze(found)
     return name

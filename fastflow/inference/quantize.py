@@ -42,7 +42,8 @@ def quantize(
     """Calibrate `precision="int8"` on labelled images. The model keeps it, and saves it.
 
     Returns a row for all images and for each group: the accuracy in float32 and in int8, the
-    change between them, and the share of labels that stayed the same.
+    change between them, the share of labels that stayed the same, and the share of images that
+    were near a boundary and so ran again in float32.
 
     Args:
         data, label, groups, file, root, encoding: As for `evaluate`, with one data set of images.
@@ -59,23 +60,24 @@ def quantize(
         raise ValueError("int8 is a form of the classifier, so quantize needs images")
     cells = group_cells(source, groups)
 
-    def labels(precision: str) -> tuple[np.ndarray, np.ndarray]:
+    def labels(precision: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         seen = observe(Job(model, precision=precision), source, progress=progress)
         seen.check_groups(cells)
         result = seen.result(Job(model))
-        return result.labels.reshape(seen.labels.shape).numpy(), seen.labels.numpy()
+        again = np.isin(np.arange(len(result)), seen.runner.rows if seen.runner else [])
+        return result.labels.reshape(seen.labels.shape).numpy(), seen.labels.numpy(), again
 
-    before, truth = labels("float32")
+    before, truth, _ = labels("float32")
     grouped = Groups(cells, len(truth), "")
     images = _spread(model, LabelledImages(source, model.attributes))
     shape = tuple(images.shape[1:])
     try:
-        graph, _ = onnxruntime.trace(model, shape, torch.get_num_threads(), few=False, general=True)
+        graph, _ = onnxruntime.trace(model, shape, general=True)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"this classifier has no int8 form: {first_line(error)}") from error
     batches = [model.prepare(part).float().numpy() for part in images.split(RANGE_BATCH)]
     model.keep_int8(quantise(graph, batches), shape)
-    after, _ = labels("int8")
+    after, _, again = labels("int8")
 
     rows = []
     for i, attribute in enumerate(model.attributes):
@@ -85,8 +87,9 @@ def quantize(
                 own = own[truth[own, i] >= 0]
                 pairs = ((before, truth), (after, truth), (before, after))
                 old, new, same = (ratio((a == b)[own, i].sum(), len(own)) for a, b in pairs)
-                rows.append((attribute, name, len(own), old, new, new - old, same))
-    header = ["attribute", "group", "images", "float32", "int8", "change", "unchanged"]
+                rerun = ratio(again[own].sum(), len(own))
+                rows.append((attribute, name, len(own), old, new, new - old, same, rerun))
+    header = ["attribute", "group", "images", "float32", "int8", "change", "unchanged", "rerun"]
     return pd.DataFrame(rows, columns=header)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from fastflow.head.noise import Noise
 from fastflow.inference.job import Job
 from fastflow.inference.pipeline import Pipeline
+from fastflow.inference.reruns import Reruns
 from fastflow.inputs.images import Images, as_items, file_names, float_shape, read_batches
 from fastflow.model.model import Model
 from fastflow.sampler.result import Result
@@ -41,7 +42,7 @@ def sample(
             [images, n, state].
         backend: "auto", "torch", "cpu", "triton" or "cuda". One asked for by name runs or raises.
         precision: "auto", "float32", "half" or "float64", where the backend has it, or "int8" for
-            a classifier that `quantize` has calibrated.
+            the classifier. In each, labels and `accepted` are those of a float32 classifier.
         keep_draws: False keeps only the summaries, so memory does not grow with images × n.
     """
     job = Job(model, n, solver, steps, seed, noise, backend, precision, keep_draws)
@@ -49,7 +50,9 @@ def sample(
     runner = job.runner(len(items), float_shape(items))
     pixels = read_batches(items, model.preprocess, runner.size, runner.on_gpu)
     result = job.draw(map(Pipeline(job, runner), pixels), len(items))
-    result.provenance = runner.sign(result.provenance)
+    reruns = Reruns(job, runner)
+    reruns.settle(result, items)
+    result.provenance = reruns.sign(result.provenance)
     result.files = file_names(items)
     return result
 

@@ -1,6 +1,5 @@
 """What a model keeps of its classifier's 8-bit form."""
 
-import hashlib
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,7 +20,6 @@ class Quantised:
 
     def __init__(self, graph: bytes, shape: tuple[int, ...], source: Identity) -> None:
         self.graph, self.shape, self.source = graph, shape, source
-        self.digest = hashlib.sha1(graph).hexdigest()
 
     def stands_for(self, classifier: Identity) -> bool:
         ours, theirs = self.source.outputs, classifier.outputs

@@ -369,6 +369,8 @@ def load(
     earlier = "single" if model.method.straight else "heun"
     model.default_solver = config.get("default_solver", earlier)
     model.calibration = config["calibration"] and Calibration(**config["calibration"])
+    if model.calibration:  # version 1 tied a threshold to the 8-bit graph that it was set under
+        model.calibration.weights.pop("int8", None)
     return model.to(device).eval()
 
 

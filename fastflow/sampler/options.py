@@ -61,3 +61,7 @@ class Precision(NamedTuple):
         if name != "int8" and (backend == "torch" or name == "float64"):
             return cls(None, own)
         return cls("half" if name == "auto" else name, own)
+
+    def exact(self) -> "Precision":
+        """With a classifier that is not narrowed."""
+        return self._replace(classifier=self.classifier and "float32")

@@ -30,6 +30,7 @@ class Provenance:
     engine: str | None = None  # what ran the classifier, if it ran
     classifier_precision: str | None = None
     unet: bool = True  # whether the UNet ran: it is skipped when it has nothing to add
+    reruns: int = 0  # images near a boundary, which the classifier ran again in float32
 
     @property
     def precision(self) -> str:
@@ -97,6 +98,11 @@ class Result:
     def unet(self) -> bool:
         """Whether the UNet ran. An anchored head whose output layer is all zeros skips it."""
         return self.provenance.unet
+
+    @property
+    def reruns(self) -> int:
+        """How many images were near a boundary, and so ran again in float32."""
+        return self.provenance.reruns
 
     @property
     def labels(self) -> Tensor:
@@ -192,6 +198,17 @@ class Result:
         import pandas
 
         return pandas.DataFrame(({"file": self.files} if self.files else {}) | self.columns())
+
+    def replace_rows(self, rows: Sequence[int], other: "Result") -> None:
+        """With those of a result that was made in the same way, before either has been read."""
+        pairs = [(self.probs, other.probs), (self._draws, other._draws)]
+        pairs += [
+            (self._votes, other._votes),
+            *((v, other._scores[k]) for k, v in self._scores.items()),
+        ]
+        for own, new in pairs:
+            if own is not None and new is not None:
+                own[list(rows)] = new
 
     def __getitem__(self, attribute: str) -> "Result":
         if attribute not in self.attributes:

@@ -130,14 +130,14 @@ def wrap(classifier):
 def test_shifted_windows_whose_mask_is_made_in_each_pass():
     net = torchvision.models.SwinTransformer([2, 2], 8, [2], [2], [4, 4], num_classes=2)
     model, images = wrap(net.eval()), torch.randn(5, 3, 16, 16)
-    _, engine = onnxruntime.trace(model, (3, 16, 16), 1, few=False)
+    _, engine = onnxruntime.trace(model, (3, 16, 16))
     torch.testing.assert_close(engine(images).logits, net(images))
 
 
 def test_onnx_runtime_finds_what_it_can_fuse(tmp_path):
     layers = nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU6()
     tail = nn.Flatten(2), nn.Linear(225, 4), nn.GELU(), nn.Flatten(), nn.Linear(16, 2)
-    written, _ = onnxruntime.trace(wrap(nn.Sequential(*layers, *tail)), (3, 16, 16), 1, few=False)
+    written, _ = onnxruntime.trace(wrap(nn.Sequential(*layers, *tail)), (3, 16, 16))
     options = sessions.onnxruntime().SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
     sessions.onnxruntime().InferenceSession(written, options, ["CPUExecutionProvider"])
@@ -153,8 +153,8 @@ class Rare(TinyNet):
 def test_a_rare_operator_takes_torchs_exporter_but_not_for_an_engine(tmp_path, capfd):
     model, path = wrap(Rare()), tmp_path / "model.onnx"
     with pytest.raises(Unfit, match="operator atan"):
-        onnxruntime.trace(model, (3, 16, 16), 1, few=False)
-    onnxruntime.trace(model, (3, 16, 16), 1, few=False, general=True)
+        onnxruntime.trace(model, (3, 16, 16))
+    onnxruntime.trace(model, (3, 16, 16), general=True)
     assert fastflow.export(model, path).probs_error < 1e-4
     assert sessions.open_session(path.read_bytes(), 1).get_outputs()[0].shape == ["images", 2]
     assert __file__.encode() not in path.read_bytes()
@@ -175,7 +175,7 @@ def settings():
 
 
 PREPARATIONS = {
-    "cpu": lambda model: onnxruntime.trace(model, (3, 16, 16), 1, few=False),
+    "cpu": lambda model: onnxruntime.trace(model, (3, 16, 16)),
     "gpu": lambda model: fusion.fuse(model, torch.randn(2, 3, 16, 16), torch.float16, False),
 }
 
@@ -212,7 +212,7 @@ def test_a_failure_of_torchs_exporter_leaves_onednn_on(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
     monkeypatch.setattr(torch.export, "export", fail)
     with pytest.raises(Unfit, match="no"):
-        onnxruntime.trace(wrap(Rare()), (3, 16, 16), 1, few=False, general=True)
+        onnxruntime.trace(wrap(Rare()), (3, 16, 16), general=True)
     assert torch.backends.mkldnn.enabled
 
 

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cmath>
 #include <string>
 
 #include "../sampler.h"
@@ -96,7 +97,7 @@ std::unique_ptr<Network> make(const std::string& isa, const py::list& steps,
                       field<Index>(layout, "early_floats"), field<Index>(layout, "image_floats")});
 }
 
-py::list run(const Network& network, const py::array& pixels, const Dense<float>& affine,
+py::tuple run(const Network& network, const py::array& pixels, const Dense<float>& affine,
              int threads, Dense<float> memory) {
   const bool bytes = py::array_t<std::uint8_t>::check_(pixels);
   const int* sizes = network.steps()[0].sizes + kAxes - 3;
@@ -115,9 +116,16 @@ py::list run(const Network& network, const py::array& pixels, const Dense<float>
     call.outputs.push_back(array.mutable_data());
     outputs.append(array);
   }
-  py::gil_scoped_release unlocked;
-  network.run(call);
-  return outputs;
+  bool finite = true;
+  {
+    py::gil_scoped_release unlocked;
+    network.run(call);
+    for (std::size_t i = 0; i < call.outputs.size(); ++i) {
+      const Index count = call.images * network.outputs()[i].size;
+      for (Index k = 0; k < count; ++k) finite &= std::isfinite(call.outputs[i][k]);
+    }
+  }
+  return py::make_tuple(outputs, finite);
 }
 
 // Each of [count, depth, columns] matrices, end to end.

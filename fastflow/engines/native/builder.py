@@ -169,7 +169,7 @@ def _as_floats(x: Any) -> Tensor:
 
 def _order(x: Tensor) -> list[int]:
     """The axes from the outermost in memory. One that is broadcast counts as outermost."""
-    return sorted(range(x.ndim), key=lambda i: -(x.stride(i) or math.inf))
+    return sorted(range(x.ndim), key=lambda i: -(x.stride()[i] or math.inf))
 
 
 def _same_layout(x: Tensor, y: Tensor) -> bool:

@@ -28,7 +28,9 @@ def plan(steps: list[Step], outputs: list[Tensor], buffers: Mapping[int, Tensor]
     def view(x: Tensor, strides: Sequence[int]) -> View:
         padded = (0,) * (AXES - len(strides)) + tuple(strides)
         if buffer_of(x) not in buffers:
-            span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            span = 1 + sum(
+                (size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)
+            )
             return View(readable(x.as_strided([span], [1])), 0, 0, 0, padded)
         own, offset = owner[buffer_of(x)], int(x.storage_offset())
         if own in offsets:
@@ -37,7 +39,9 @@ def plan(steps: list[Step], outputs: list[Tensor], buffers: Mapping[int, Tensor]
 
     placed = []
     for step in steps:
-        given = {name: x for name in ("out", "x", "y", "z") if (x := getattr(step, name)) is not None}
+        given = {
+            name: x for name in ("out", "x", "y", "z") if (x := getattr(step, name)) is not None
+        }
         shape, strides = list(step.out.shape), [x.stride() for x in given.values()]
         if step.kind is Kind.MAP and step is not steps[0]:
             shape, strides = merged_axes(list(given.values()))

@@ -116,11 +116,13 @@ def _convolution(b: Builder, x: Tensor, weight: Tensor, bias: Any, *geometry: An
     if x.ndim == 3:  # as one line
         own = ([unit, *sizes] for unit, sizes in zip((1, 0, 1), geometry, strict=False))
         b.shape = (*b.shape[:2], 1, b.shape[2])
-        return _convolution(b, x[:, :, None], weight[:, :, None], bias, *own, *geometry[3:])[:, :, 0]
+        return _convolution(b, x[:, :, None], weight[:, :, None], bias, *own, *geometry[3:])[
+            :, :, 0
+        ]
     require(x.ndim == 4 and not transposed)
     stride, padding, dilation = map(_pair, geometry[:3])
     x, top, left = b.padded.get(x, (x, 0, 0))
-    fields = {"stride": stride, "dilation": dilation}
+    fields: dict[str, Any] = {"stride": stride, "dilation": dilation}
     fields["padding"] = padding[0] + top, padding[1] + left
     out = b.new_map(*b.shape[1:])
     if groups == x.shape[1] == len(weight) > 1:
@@ -202,7 +204,13 @@ def _softmax(b: Builder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 @rule("layer_norm")
 def _layer_norm(
-    b: Builder, x: Tensor, shape: Any, gain: Any = None, shift: Any = None, eps: float = 1e-5, _=0
+    b: Builder,
+    x: Tensor,
+    shape: Any,
+    gain: Any = None,
+    shift: Any = None,
+    eps: float = 1e-5,
+    _: Any = 0,
 ) -> Tensor:
     require(not (b.varies(gain) or b.varies(shift)))
     ones = torch.ones(math.prod(shape), dtype=torch.float32, device="cpu")
@@ -214,7 +222,9 @@ def _layer_norm(
 # Pools and sums
 
 
-def _pool(b: Builder, kind: Kind, x: Tensor, windows: list[list[range]], gain: Any = None) -> Tensor:
+def _pool(
+    b: Builder, kind: Kind, x: Tensor, windows: list[list[range]], gain: Any = None
+) -> Tensor:
     """Of a map. `windows` has those of the lines and those of the columns."""
     out = b.new_map(x.shape[2], *map(len, windows))
     sides = zip(windows, x.shape, strict=False)

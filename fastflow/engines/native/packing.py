@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from fastflow import _cpu
+from fastflow.backends import cpu
 from fastflow.engines.native.steps import (
     AXES,
     VECTOR,
@@ -73,7 +73,7 @@ def _packed_words(step: Step, isa: str) -> int:
         return 0
     depth = step.source[2] * (1 if step.tile else math.prod(step.window))
     matrices = (step.tile + 2) ** 2 if step.tile else 1
-    return matrices * _cpu.packed_words(isa, step.math, depth, step.sizes[-1])
+    return matrices * cpu._cpu.packed_words(isa, step.math, depth, step.sizes[-1])
 
 
 def _pack(step: Step, isa: str, room: np.ndarray) -> Step:
@@ -95,7 +95,7 @@ def _pack(step: Step, isa: str, room: np.ndarray) -> Step:
         matrices = points.numpy().reshape(-1, *weights.shape[:2])
     else:
         matrices = weights.transpose(0, 2, 3, 1).reshape(1, len(weights), -1)
-    _cpu.pack(isa, step.math, matrices.transpose(0, 2, 1), room)
+    cpu._cpu.pack(isa, step.math, matrices.transpose(0, 2, 1), room)
     return replace(step, weights=room, gain=None, bias=bias)
 
 

@@ -1,4 +1,4 @@
-"""A classifier as the C++ kernels take it: steps for one image. It mirrors csrc/cpu/engine/step.h."""
+"""A classifier as the kernels take it: steps for one image. It mirrors csrc/cpu/engine/step.h."""
 
 import math
 from dataclasses import dataclass

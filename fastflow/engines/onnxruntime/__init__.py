@@ -1,7 +1,9 @@
 """Engine `onnxruntime`: the classifier's ONNX graph, on the CPU."""
 
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,37 +31,46 @@ class OnnxRuntimeEngine:
 
     name = "onnxruntime"
 
-    def __init__(self, graph: bytes, preprocess: Preprocess | None, threads: int, few: bool):
-        self.session = open_session(graph, threads if few else 1)
-        self.workers = 1 if few else threads
+    def __init__(self, graph: bytes, preprocess: Preprocess | None) -> None:
+        self.graph = graph
+        self.sessions: dict[tuple[int, int], Any] = {}
         self.affine: Any = preprocess and preprocess.affine().numpy()[..., None, None]
+
+    def session(self, threads: int) -> Any:
+        key = threads, (threads > 1) * os.getpid()  # a forked child has none of its threads
+        if (found := self.sessions.get(key)) is None:
+            found = self.sessions[key] = open_session(self.graph, threads)
+        return found
 
     def __call__(self, pixels: Tensor) -> Encoded:
         images = (pixels.float() if pixels.is_floating_point() else pixels).numpy(force=True)
         openmp.stop()
-        rounds = math.ceil(images.size / (TASK_VALUES * self.workers))
-        if self.workers * rounds == 1:
-            return Encoded(*map(torch.from_numpy, self._run(images)))
-        tasks = np.array_split(images, min(self.workers * rounds, len(images)))
-        options, pool = onnxruntime().RunOptions(), ThreadPoolExecutor(self.workers)
+        threads = torch.get_num_threads()
+        workers = 1 if len(images) < 2 * threads else threads
+        run = partial(self._run, self.session(threads // workers))
+        rounds = math.ceil(images.size / (TASK_VALUES * workers))
+        if workers * rounds == 1:
+            return Encoded(*map(torch.from_numpy, run(images)))
+        tasks = np.array_split(images, min(workers * rounds, len(images)))
+        options, pool = onnxruntime().RunOptions(), ThreadPoolExecutor(workers)
         try:
-            parts = list(pool.map(lambda task: self._run(task, options), tasks))
+            parts = list(pool.map(lambda task: run(task, options), tasks))
         finally:
             options.terminate = True  # after Ctrl-C
             pool.shutdown(cancel_futures=True)
         return Encoded(*(torch.from_numpy(np.concatenate(p)) for p in zip(*parts, strict=True)))
 
-    def _run(self, images: np.ndarray, options: Any = None) -> list[np.ndarray]:
+    def _run(self, session: Any, images: np.ndarray, options: Any = None) -> list[np.ndarray]:
         # In NumPy, since torch would wake its own threads.
         if images.dtype == np.uint8:
             images = images.astype(np.float32, order="C")
             images *= self.affine[0]
             images += self.affine[1]
-        return self.session.run(None, {"images": images}, options)
+        return session.run(None, {"images": images}, options)
 
 
 def trace(
-    model: Model, shape: Shape, threads: int, few: bool, *, general: bool = False
+    model: Model, shape: Shape, *, general: bool = False, traced: tracing.Trace | None = None
 ) -> tuple[bytes, OnnxRuntimeEngine]:
     """The float32 graph, and its engine, which has passed its check.
 
@@ -72,8 +83,8 @@ def trace(
         tracing.refuse_untraceable(model, pixels)
         graph = export(encoder, {"images": model.prepare(pixels)}, Encoded._fields)
     else:
-        traced = tracing.trace(encoder, [model.prepare(pixels)], RULES)
+        traced = traced or tracing.trace(encoder, [model.prepare(pixels)], RULES)
         graph = to_onnx(traced, ["images"], Encoded._fields)
-    engine = OnnxRuntimeEngine(graph, model.preprocess, threads, few)
+    engine = OnnxRuntimeEngine(graph, model.preprocess)
     check(model, engine, pixels, TorchEngine(model)(pixels), EXACT)
     return graph, engine

@@ -1,0 +1,103 @@
+"""Keeps a narrow classifier's decisions those of float32, by running doubtful images again."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastflow.engines.measured import Measured
+from fastflow.engines.runner import Runner
+from fastflow.head.noise import noise_source
+from fastflow.head.rows import Encoded, as_rows
+from fastflow.inference.job import Job
+from fastflow.inputs.images import float_shape, read_batches
+from fastflow.sampler.boundaries import near_boundary
+from fastflow.sampler.draw import Batch, draw
+from fastflow.sampler.result import Provenance, Result
+
+# The margin in log-odds, as a multiple of the root mean square error on the probes. Real images had
+# up to twice the probes' error, and the worst of them five times their own. int8 is asked for by
+# name, for its speed, and takes the smaller margin.
+MARGINS = {"half": 12, "int8": 6}
+MOST_MOVED = 0.02  # that a probability may, unless int8 was asked for
+SCREEN_DRAWS = 32  # for the head's own share of the error
+
+
+class Reruns:
+    """For one job and the runner of its classifier. `rows` are the images that ran again."""
+
+    def __init__(self, job: Job, runner: Runner) -> None:
+        self.job, self.runner = job, runner
+        self.rows: list[int] = []
+        self.done = 0
+
+    def settle(self, result: Result, items: Any) -> None:
+        """Replaces the doubtful rows of the result for these entries of `as_items`."""
+        if rows := self._doubtful(result):
+            job = self.job
+            batches = (job.read(as_rows(job.head, *part)) for part in self._again(items, rows))
+            result.replace_rows(rows, job.draw(batches, len(result), rows=rows))
+
+    def __call__(self, pixels: Tensor) -> Encoded:
+        """The features and logits, with those of doubtful images in float32."""
+        found, job = self.runner(pixels), self.job
+        if self.runner.rounding is None or not all(t.isfinite().all() for t in found):
+            self.done += len(pixels)
+        elif rows := self._doubtful(job.with_shared_noise()(*found)):
+            for own, new in zip(found, Encoded.join(self._again(pixels, rows)), strict=True):
+                own[rows] = new.to(own.dtype)
+        return found
+
+    def sign(self, provenance: Provenance) -> Provenance:
+        """With how the classifier ran."""
+        engine, precision, count = self.runner.engine, self.runner.precision, len(self.rows)
+        return replace(provenance, engine=engine, classifier_precision=precision, reruns=count)
+
+    def _doubtful(self, result: Result) -> list[int]:
+        job, rounding, first = self.job, self.runner.rounding, self.done
+        self.done += len(result)
+        if rounding is None:
+            return []
+        if (error := rounding.errors.get(job.plan.backend)) is None:
+            error = rounding.errors[job.plan.backend] = _error(job, rounding)
+        int8 = self.runner.asked == "int8"
+        margin = error * MARGINS["int8" if int8 else "half"]
+        probs = result.probs.numpy(force=True)
+        near = near_boundary(
+            probs, job.head.space, result.calibration, margin, math.inf if int8 else MOST_MOVED
+        )
+        rows = near.nonzero()[0].tolist()
+        self.rows += (first + row for row in rows)
+        return rows
+
+    def _again(self, items: Any, rows: list[int]) -> Iterator[Encoded]:
+        own = items[rows] if isinstance(items, Tensor | np.ndarray) else [items[i] for i in rows]
+        model, checked = self.job.model, self.runner.checked
+        wide = Runner(model, len(rows), "float32", float_shape(own), checked)
+        return map(wide, read_batches(own, model.preprocess, wide.size, wide.on_gpu))
+
+
+@torch.no_grad()
+def _error(job: Job, rounding: Measured) -> float:
+    """The root mean square error of a pair of classes' log-odds, in the worst attribute.
+
+    It is the anchor's or the whole head's, whichever is larger.
+    """
+    head, planned, found = job.head, job.plan, []
+    for encoded in (rounding.right, rounding.found):
+        batch: Batch = job.read(as_rows(head, *encoded))
+        count = len(batch.logits)
+        noise = noise_source("shared", count, SCREEN_DRAWS, head.space.width, 0, planned.device)
+        try:
+            probs = draw(head, planned, batch, count, SCREEN_DRAWS, noise, False, None).probs
+        except (ValueError, OverflowError):  # NaN
+            return math.inf
+        both = head.log_prior(batch.logits).clamp(min=-1e4), (probs + 1e-6).log()
+        found.append(torch.stack([one.double().cpu() for one in both]))
+    parts = (found[1] - found[0]).split(head.space.sizes, dim=2)
+    worst = torch.stack([part.var(dim=2).mean(dim=1) for part in parts]).max()
+    return (2 * worst).sqrt().nan_to_num(math.inf, math.inf).item()
