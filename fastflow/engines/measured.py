@@ -14,7 +14,7 @@ import safetensors.torch
 from torch import Tensor
 
 from fastflow.common.files import atomic, cache_folder
-from fastflow.engines.base import Shape, probes
+from fastflow.engines.base import EXACT, Shape, Unfit, compare, probes
 from fastflow.engines.torch import TorchEngine
 from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
@@ -35,25 +35,26 @@ def measure(
     model: Model, run: Callable[[Tensor], Encoded], shape: Shape, digest: str | None = None
 ) -> Measured:
     """With a `digest` of all that decides the classifier's answers, they are cached under it."""
-    pixels = probes(model, shape, PROBES)
-    right = _cached(digest, lambda: TorchEngine(model)(pixels))
+    pixels, eager = probes(model, shape, PROBES), TorchEngine(model)
+    if digest is None:
+        return Measured(eager(pixels), run(pixels))
+    path = cache_folder("engines") / f"{digest}.safetensors"
+    # One runs each time. The digest is of a trace, which two modules share if it is wrong for one.
+    first = eager(pixels[:1])
+    try:
+        right = Encoded(**safetensors.torch.load(path.read_bytes()))
+        compare(model, Encoded(*(part[:1] for part in right)), first, EXACT)
+    except (OSError, TypeError, Unfit, safetensors.SafetensorError):
+        _keep(path, right := Encoded.join([first, eager(pixels[1:])]))
     return Measured(right, run(pixels))
 
 
-def _cached(name: str | None, make: Callable[[], Encoded]) -> Encoded:
-    if name is None:
-        return make()
-    path = cache_folder("engines") / f"{name}.safetensors"
-    with suppress(OSError, TypeError, safetensors.SafetensorError):
-        return Encoded(**safetensors.torch.load(path.read_bytes()))
-    made = make()
+def _keep(path: Path, right: Encoded) -> None:
     with suppress(OSError):  # such as a read-only home
         with atomic(path) as draft:
-            tensors = {key: tensor.contiguous() for key, tensor in made._asdict().items()}
-            draft.write_bytes(safetensors.torch.save(tensors))
+            draft.write_bytes(safetensors.torch.save(right._asdict()))
         for old in sorted(path.parent.glob("*.safetensors"), key=_age)[MOST_FILES:]:
             old.unlink()
-    return made
 
 
 def _age(path: Path) -> float:

@@ -65,7 +65,7 @@ def _independent(n: int, width: int, seed: int) -> Source:
 
     @lru_cache(maxsize=1)
     def state_before(image: int) -> Any:
-        for passed in slices(max(0, image - reached) * n * width, CACHED_VALUES):
+        for passed in slices(max(0, image - reached) * n * width, 2**20):
             generator.standard_normal(_size(passed), np.float32)
         return generator.bit_generator.state
 

@@ -104,7 +104,7 @@ def test_an_engine_reads_the_same_logits(kind):
     end, classes, _ = WORK[kind]
     model = randomise(fastflow.Model(Net(end), classes, preprocess=PREPROCESS))
     before = fastflow.sample(model, IMAGES, precision="float32").probs
-    assert fastflow.optimize(model) == "onnxruntime"
+    assert fastflow.optimize(model) == "native"
     torch.testing.assert_close(fastflow.sample(model, IMAGES, precision="float32").probs, before)
 
 

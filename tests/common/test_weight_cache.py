@@ -67,7 +67,7 @@ def model(monkeypatch):
 
 def assert_follows(model, change, monkeypatch):
     before = fastflow.sample(model, IMAGES, precision="float32")
-    assert before.engine == "onnxruntime"
+    assert before.engine == "native"
     with torch.no_grad():
         model(IMAGES)
     monkeypatch.setattr(costs.Work, "pays", lambda *_: False)
@@ -99,7 +99,7 @@ def test_optimize_takes_a_new_snapshot(model, change, monkeypatch):
 def test_after_optimize_no_call_reads_the_weights(monkeypatch):
     whole, alone = tiny_model().eval(), random_model().eval()
     fastflow.calibrate(whole, [(image, 0) for image in IMAGES], progress=False)
-    assert (fastflow.optimize(whole), fastflow.optimize(alone)) == ("onnxruntime", "cpu")
+    assert (fastflow.optimize(whole), fastflow.optimize(alone)) == ("native", "cpu")
     monkeypatch.setattr(weight_cache, "checksum", None)
     assert fastflow.sample(whole, IMAGES).accepted.shape == (5,)
     inputs = random_inputs(alone, 3)
@@ -150,7 +150,7 @@ def test_a_call_in_eager_torch_reads_no_weight_and_spoils_no_engine(model, monke
         patch.setattr(weight_cache, "checksum", lambda t: read.append(t) or weights.checksum(t))
         assert fastflow.sample(model, small).engine == "torch"
         assert len(read) == 1  # the head's
-    assert fastflow.sample(model, small).engine == "onnxruntime"
+    assert fastflow.sample(model, small).engine == "native"
     bias[1:] -= 4
     right = fastflow.sample(model, small, backend="torch").probs
     torch.testing.assert_close(fastflow.sample(model, small, precision="float32").probs, right)

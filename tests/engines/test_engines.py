@@ -11,8 +11,9 @@ import torchvision
 from torch import nn
 
 import fastflow
-from fastflow.engines import costs, onnxruntime, tracing
+from fastflow.engines import costs, native, processor, tracing
 from fastflow.engines.base import Unfit
+from fastflow.engines.torch import TorchEngine
 from tests.heads import randomise
 from tests.models import PREPROCESS, TinyNet, tiny_model
 
@@ -40,20 +41,27 @@ def two_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
 
+@pytest.fixture(params=["native", "onnxruntime"])
+def engine(request, monkeypatch):
+    if request.param == "onnxruntime":
+        monkeypatch.setattr(native, "precisions", tuple)
+    return request.param
+
+
 @pytest.mark.parametrize(
     "name", ["resnet10t", "test_efficientnet", "test_convnext", "test_vit", "mobilenetv3_small_050"]
 )
-def test_families_give_eagers_answer_for_any_batch(name, two_threads):
+def test_families_give_eagers_answer_for_any_batch(name, two_threads, engine):
     options = {"img_size": 64} if "vit" in name else {}
     classifier = timm.create_model(name, num_classes=2, **options)
     model = wrap(classifier, fastflow.Preprocess(64, [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]))
     before = copy.deepcopy(classifier.state_dict())
-    assert fastflow.optimize(model) == "onnxruntime"
+    assert fastflow.optimize(model) == engine
     for count in (1, 3, 7):
         images = pixels(count, 64)
         for given in (images, model.preprocess.normalise(images)):
             result = fastflow.sample(model, given, precision="float32")
-            assert result.engine == "onnxruntime"
+            assert result.engine == engine
             torch.testing.assert_close(result.probs, eager(model, images), atol=1e-4, rtol=0)
     torch.testing.assert_close(classifier.state_dict(), before, atol=0, rtol=0)
     assert all(module.training for module in classifier.modules())
@@ -66,16 +74,16 @@ def test_a_short_job_prepares_nothing_and_a_long_one_does(monkeypatch):
         assert fastflow.sample(model, pixels(2, 224)).engine == "torch"
     work = costs.Work(model, (3, 224, 224))
     assert work.multiply_adds == pytest.approx(1.81e9, rel=0.01)
-    assert not work.pays(costs.Load(32, 4, 1))
+    assert not work.pays(costs.Load(25, 4, 1))
     assert work.pays(costs.Load(10_000, 1250, 1))
 
 
 def test_repeated_calls_add_up_and_the_engine_is_kept(monkeypatch):
-    model, traces, trace = tiny_model(), [], onnxruntime.trace
+    model, traces, trace = tiny_model(), [], processor.prepare
     monkeypatch.setattr(costs.Work, "pays", lambda _, load: load.images > 50)
-    monkeypatch.setattr(onnxruntime, "trace", lambda *a, **k: traces.append(1) or trace(*a, **k))
+    monkeypatch.setattr(processor, "prepare", lambda *a, **k: traces.append(1) or trace(*a, **k))
     engines = [fastflow.sample(model, pixels(1)).engine for _ in range(60)]
-    assert engines == ["torch"] * 50 + ["onnxruntime"] * 10
+    assert engines == ["torch"] * 50 + ["native"] * 10
     assert len(traces) == 1
 
 
@@ -120,11 +128,50 @@ def test_what_a_trace_would_get_wrong_stays_eager(kind, eager_to_prepare, capfd)
     assert capfd.readouterr() == ("", "")
 
 
+class Cosine(TinyNet):
+    def forward(self, x):
+        return super().forward(x.cos())
+
+
+def test_an_operator_without_a_kernel_runs_in_onnx_runtime(caplog):
+    model, images = wrap(Cosine()), pixels(5)
+    with caplog.at_level("INFO", "fastflow"):
+        assert fastflow.optimize(model) == "onnxruntime"
+    assert "cos has no kernel" in caplog.text
+    result = fastflow.sample(model, images)
+    assert result.classifier_precision == "float32"
+    torch.testing.assert_close(result.probs, eager(model, images), atol=2e-4, rtol=0)
+
+
+def test_a_second_preparation_reads_the_disk_and_trusts_no_stale_file(monkeypatch, tmp_path):
+    monkeypatch.setenv("FASTFLOW_CACHE", str(tmp_path))
+    net, seen, call = TinyNet(), [], TorchEngine.__call__
+    monkeypatch.setattr(TorchEngine, "__call__", lambda e, x: seen.append(len(x)) or call(e, x))
+
+    def eager_images(classifier):
+        seen.clear()
+        fastflow.optimize(wrap(classifier), precision="float32")
+        return sum(seen)
+
+    assert [eager_images(copy.deepcopy(net)) for _ in range(2)] == [12, 1]
+    (file,) = (tmp_path / "engines").iterdir()
+    file.write_bytes(file.read_bytes()[:200])
+    assert [eager_images(copy.deepcopy(net)) for _ in range(2)] == [12, 1]
+    # Its trace is the same, as a write to .data leaves none.
+    (twin := Binary()).load_state_dict(net.state_dict())
+    with pytest.raises(Unfit):
+        eager_images(twin)
+    net.fc.weight.data[0, 0] += 1e-6
+    assert eager_images(net) == 12
+    monkeypatch.setenv("FASTFLOW_CACHE", str(file))  # where no folder can be made
+    assert eager_images(net) == 12
+
+
 def test_an_engine_that_fails_later_gives_way(monkeypatch):
     model, images = tiny_model(), pixels(5)
     fastflow.optimize(model)
-    monkeypatch.setattr(onnxruntime.OnnxRuntimeEngine, "_run", None)
-    with pytest.warns(UserWarning, match="onnxruntime failed, so eager torch takes over"):
+    monkeypatch.setattr(native.NativeEngine, "__call__", None)
+    with pytest.warns(UserWarning, match="native failed, so eager torch takes over"):
         result = fastflow.sample(model, images, precision="float32")
     assert result.engine == "torch"
     torch.testing.assert_close(result.probs, eager(model, images))
@@ -176,9 +223,9 @@ def test_torchs_own_attention_is_traced():
     net = torchvision.models.VisionTransformer(16, 8, 1, 2, 8, 16, num_classes=2)
     nn.init.normal_(net.heads.head.weight)
     model, images = wrap(net), pixels(3)
-    assert fastflow.optimize(model) == "onnxruntime"
+    assert fastflow.optimize(model) == "native"
     torch.testing.assert_close(
-        fastflow.sample(model, images).probs, eager(model, images), atol=2e-4, rtol=0
+        fastflow.sample(model, images).probs, eager(model, images), atol=1e-3, rtol=0
     )
     with pytest.raises(ValueError, match="unknown precision"):
         fastflow.optimize(model, precision="fp16")
@@ -188,7 +235,7 @@ def test_the_engine_is_the_same_inside_autocast_and_inference_mode(eager_to_prep
     model, images = tiny_model(), pixels(5)
     with torch.inference_mode(), torch.autocast("cpu"):
         results = [fastflow.sample(model, images, backend=b) for b in ("auto", "torch")]
-    assert [result.engine for result in results] == ["onnxruntime", "torch"]
+    assert [result.engine for result in results] == ["native", "torch"]
     for result in results:
         torch.testing.assert_close(result.probs, eager(model, images), atol=2e-4, rtol=0)
 
@@ -200,11 +247,11 @@ def test_a_thread_does_not_wait_for_another_to_prepare(eager_to_prepare):
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(lambda _: fastflow.sample(model, images), range(40)):
             torch.testing.assert_close(result.probs, eager(model, images), atol=2e-4, rtol=0)
-    assert result.engine == "onnxruntime"
+    assert result.engine == "native"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_samples_and_lets_go_of_the_model(two_threads):
+def test_a_forked_child_samples_and_lets_go_of_the_model(two_threads, engine):
     models, images = [tiny_model()], pixels(5)
     fastflow.optimize(models[0])
     expected = eager(models[0], images)

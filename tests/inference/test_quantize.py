@@ -5,13 +5,16 @@ import torch
 
 import fastflow
 from fastflow.cli.main import main
+from fastflow.engines import native
 from tests.engines.test_engines import Branching, wrap
 from tests.heads import randomise
 from tests.models import tiny_model
 
 
 @pytest.fixture
-def model(photos):
+def model(photos, monkeypatch):
+    """On a processor whose kernels have no int8, so that the graph runs."""
+    monkeypatch.setattr(native, "precisions", lambda: ("float32", "half"))
     model = tiny_model()
     model.classifier.fc.weight.data.mul_(20)
     model.moved = fastflow.quantize(model, photos / "val.csv", label="colour", groups="person")
@@ -52,12 +55,11 @@ def test_it_is_never_guessed_or_stale(model, photos):
         fastflow.quantize(wrap(Branching()), [(torch.randn(3, 16, 16), 0)])
 
 
-def test_a_threshold_holds_for_the_precision_that_it_was_set_in(model, photos):
-    for own, other in (("auto", "int8"), ("int8", "auto")):
+def test_a_threshold_holds_in_every_precision(model, photos):
+    for own in ("auto", "int8"):
         fastflow.calibrate(model, photos / "val", coverage=0.75, precision=own, progress=False)
-        assert fastflow.sample(model, photos / "val", precision=own).accepted.sum() == 18
-        with pytest.raises(ValueError, match="int8"):
-            _ = fastflow.sample(model, photos / "val", precision=other).accepted
+        found = [fastflow.sample(model, photos / "val", precision=p) for p in ("float32", "int8")]
+        assert found[0].accepted.sum() == 18 and found[0].accepted.equal(found[1].accepted)
     report = fastflow.evaluate(model, photos / "val", precision="int8", resamples=10)
     assert report.about["precision"] == "int8"
 

@@ -119,7 +119,7 @@ def test_compiled_and_exported_by_torch(fitted):
 
 def test_engines_and_int8(model):
     expected = exact(model)
-    assert fastflow.optimize(model) == "onnxruntime"
+    assert fastflow.optimize(model) == "native"
     close(fastflow.sample(model, IMAGES).probs, expected, 1e-3)
     fastflow.quantize(model, VAL, progress=False)
     close(fastflow.sample(model, IMAGES, precision="int8").probs, expected, 0.05)
@@ -255,7 +255,7 @@ def test_a_transformers_taps_in_the_engine_and_at_another_size():
     for tensor in (*reader.parameters(), reader.scale):
         tensor.data.normal_(std=0.5)
     expected = exact(model)
-    assert fastflow.optimize(model) == "onnxruntime" and expected.std(dim=0).min() > 1e-3
+    assert fastflow.optimize(model) == "native" and expected.std(dim=0).min() > 1e-3
     close(fastflow.sample(model, IMAGES).probs, expected)
     assert fastflow.sample(model, torch.randn(2, 3, 32, 16)).probs.isfinite().all()
 

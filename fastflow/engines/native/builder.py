@@ -50,11 +50,17 @@ class Builder:
         """Whether it depends on the image."""
         return isinstance(x, Tensor) and buffer_of(x) in self.buffers
 
+    def is_whole(self, x: Any) -> bool:
+        """Whether it is a view of all of an activation, so that images lie end to end in it."""
+        if not (self.varies(x) and x.numel() == self.buffers[buffer_of(x)].numel()):
+            return False
+        return x.permute(_order(x)).is_contiguous()
+
     def emit(self, kind: Kind, out: Tensor, x: Any, **fields: Any) -> Step:
         step = Step(kind, out, x, **fields)
         self.close(step.x, step.y, step.z)
         self.steps.append(step)
-        if out.numel() == self.buffers[buffer_of(out)].numel():
+        if self.is_whole(out):
             self.open[buffer_of(out)] = step
         return step
 
@@ -64,9 +70,8 @@ class Builder:
 
     def maker(self, x: Any, *kinds: Kind) -> Step | None:
         """The open step of one of these kinds, if `x` is all of its output and `shape` is x's."""
-        step = self.open.get(buffer_of(x)) if self.varies(x) else None
-        whole = step and x.numel() == step.out.numel() and x.permute(_order(x)).is_contiguous()
-        return step if step and whole and step.kind in kinds and x.shape == self.shape else None
+        step = self.open.get(buffer_of(x)) if self.is_whole(x) else None
+        return step if step and step.kind in kinds and x.shape == self.shape else None
 
     # Elementwise
 
@@ -104,7 +109,7 @@ class Builder:
             elif step.is_linear and (bias := self._by_channel(step, own, other)):
                 step.bias = step.bias + bias[0]
                 return own
-            elif self.varies(other) and _same_layout(own, other):
+            elif self.is_whole(other) and _same_layout(own, other):
                 step.z = other.as_strided(step.out.shape, step.out.stride())
                 step.adds_last = not step.is_linear
             else:

@@ -1,0 +1,136 @@
+"""Labels and acceptance are float32's, however roughly the classifier runs."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import fastflow
+from fastflow.common.thresholds import Calibration
+from fastflow.engines import native
+from fastflow.head.rows import Encoded
+from fastflow.head.space import Space
+from fastflow.inference import reruns
+from fastflow.sampler import scores
+from fastflow.sampler.boundaries import near_boundary
+from tests.heads import randomise
+from tests.models import PREPROCESS, TinyNet
+
+pytestmark = pytest.mark.skipif(not native.precisions(), reason="the kernels are for x86")
+COUNT = 600
+
+
+@pytest.fixture(autouse=True)
+def rough(monkeypatch):
+    """Every narrow engine errs by enough to change some decisions, and the same for one image."""
+    call = native.NativeEngine.__call__
+
+    def roughly(self, pixels):
+        features, logits = call(self, pixels)
+        return Encoded(features, logits + self.narrow * 0.008 * (1e4 * logits).sin())
+
+    monkeypatch.setattr(native.NativeEngine, "__call__", roughly)
+
+
+@pytest.fixture
+def images():
+    colours = torch.randint(40, 216, (COUNT, 3, 1, 1))
+    return (colours + torch.randint(-40, 40, (COUNT, 3, 16, 16))).byte()
+
+
+def undecided(images, classes=None, unet=False):
+    """A model whose labels are all close."""
+    classes = classes or {"x": ["a", "b"]}
+    net = TinyNet(sum(map(len, classes.values()))).eval()
+    with torch.no_grad():
+        net.fc.weight *= 4
+        net.fc.bias -= net(PREPROCESS.normalise(images)).mean(dim=0)
+    model = fastflow.Model(net, classes, preprocess=PREPROCESS)
+    fastflow.optimize(randomise(model) if unet else model)
+    return model
+
+
+def labelled(images, model):
+    labels = torch.randint(2, (len(images), len(model.attributes))).squeeze(1)
+    return torch.utils.data.TensorDataset(images, labels)
+
+
+@pytest.mark.parametrize("precision", ["auto", *native.precisions()[2:]])
+@pytest.mark.parametrize("score", ["confidence", "entropy"])
+@pytest.mark.parametrize("unet", [False, True])
+def test_decisions_are_those_of_float32(images, precision, score, unet, monkeypatch):
+    model = undecided(images, {"x": ["a", "b"], "y": ["c", "d", "e"]}, unet)
+    fastflow.calibrate(model, labelled(images, model), coverage=0.6, score=score, n=4)
+    exact = fastflow.sample(model, images, precision="float32")
+    found = fastflow.sample(model, images, precision=precision)
+    assert found.classifier_precision == {"auto": "half"}.get(precision, precision)
+    assert found.labels.equal(exact.labels) and found.accepted.equal(exact.accepted)
+    assert exact.reruns == 0 < found.reruns < COUNT
+    assert (found.probs - exact.probs).abs().max() < 0.02
+    monkeypatch.setattr(reruns, "MARGINS", {"half": 0, "int8": 0})
+    assert not fastflow.sample(model, images, precision=precision).accepted.equal(exact.accepted)
+
+
+@pytest.mark.parametrize("noise", ["shared", "independent", "given"])
+@pytest.mark.parametrize("keep_draws", [True, False])
+def test_an_image_that_runs_again_keeps_its_own_noise(images, noise, keep_draws):
+    model = undecided(images)
+    noise = torch.randn(COUNT, 9, 2) if noise == "given" else noise
+    options = {"n": 9, "noise": noise, "solver": "euler", "keep_draws": keep_draws}
+    exact = fastflow.sample(model, images, precision="float32", **options)
+    found = fastflow.sample(model, images, **options)
+    again = (found.probs - exact.probs).abs().amax(dim=1) < 1e-6
+    assert 0 < found.reruns <= again.sum() < found.reruns + 9 and found.labels.equal(exact.labels)
+    assert found.votes[again].equal(exact.votes[again])
+    if keep_draws:
+        torch.testing.assert_close(found.draws[again], exact.draws[again], atol=1e-3, rtol=0)
+
+
+def test_tables_reports_and_uploads_have_them_too(images, tmp_path):
+    model, uploads = undecided(images), []
+    for i, image in enumerate(images[:300]):
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(path := tmp_path / f"{i:03}.png")
+        uploads.append(io.BytesIO(path.read_bytes()))
+    fastflow.calibrate(model, data := labelled(images, model), coverage=0.6)
+    exact = fastflow.sample(model, images, precision="float32")
+    fastflow.predict(model, tmp_path, out := io.StringIO())
+    table = pd.read_csv(io.StringIO(out.getvalue()))
+    assert table.label.tolist() == exact.label_names[:300]
+    assert table.accepted.tolist() == exact.accepted[:300].tolist()
+    assert fastflow.sample(model, uploads).accepted.equal(exact.accepted[:300])
+
+    truth = torch.utils.data.TensorDataset(data.tensors[0], exact.labels)
+    seen = fastflow.inference.labelled.observe(
+        job := fastflow.inference.job.Job(model), truth, progress=False
+    )
+    assert seen.runner.rows and seen.result(job).accepted.equal(exact.accepted)
+    assert seen.result(job).labels.equal(exact.labels)
+
+
+def test_a_threshold_on_draws_keeps_the_classifier_in_float32(images):
+    model = undecided(images)
+    fastflow.calibrate(model, labelled(images, model), coverage=1, score="votes", n=9)
+    assert fastflow.sample(model, images[:3]).classifier_precision == "float32"
+
+
+@pytest.mark.parametrize("name", ["confidence", "entropy"])
+@pytest.mark.parametrize("margin", [0.01, 0.5])
+def test_no_error_within_the_margin_changes_what_is_not_near(name, margin):
+    space, logits = Space((2, 5)), 3 * torch.randn(20_000, 7)
+    probs = space.softmax(logits)
+    limits = scores.score(name, space, probs, None).median(dim=0).values
+    calibration = Calibration(name, limits.tolist(), {}, {}, [], [], {})
+    far = ~near_boundary(probs.numpy(), space, calibration, margin, 0.1)
+    assert 0.02 < far.mean() < 1
+
+    def decisions(probs):
+        labels = [part.argmax(dim=1) for part in probs.split(space.sizes, dim=1)]
+        return np.column_stack([*labels, scores.score(name, space, probs, None) > limits])
+
+    for _ in range(8):
+        moved = space.softmax(logits + margin * torch.randint(2, logits.shape))
+        assert (decisions(moved) == decisions(probs))[far].all()
+        assert (moved - probs)[far].abs().max() <= 0.1
