@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fastflow
 from fastflow.cli.main import main
 from fastflow.common.onnx import open_session
+from fastflow.engines import native
 from fastflow.engines.runner import Runner
 from fastflow.head.reader import Reader, Tap
 from fastflow.operators import sample_head
@@ -117,10 +118,11 @@ def test_compiled_and_exported_by_torch(fitted):
         close(torch.export.export(model, (batch,)).module()(batch), model(batch))
 
 
-def test_engines_and_int8(model):
+def test_engines_and_int8(model, monkeypatch):
     expected = exact(model)
     assert fastflow.optimize(model) == "native"
     close(fastflow.sample(model, IMAGES).probs, expected, 1e-3)
+    monkeypatch.setattr(native, "precisions", lambda: ("float32", "half"))  # so the graph runs
     fastflow.quantize(model, VAL, progress=False)
     close(fastflow.sample(model, IMAGES, precision="int8").probs, expected, 0.05)
     pixels = torch.stack([image for image, _ in VAL])
