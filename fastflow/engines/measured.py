@@ -27,8 +27,8 @@ MOST_FILES = 128  # of under a megabyte each for most classifiers
 class Measured:
     right: Encoded
     found: Encoded
-    # For each backend, what the difference does to its head's answers.
-    errors: "WeakKeyDictionary[Any, float]" = field(default_factory=WeakKeyDictionary)
+    # For each backend, how far the difference may move its head's answers.
+    margins: "WeakKeyDictionary[Any, Any]" = field(default_factory=WeakKeyDictionary)
 
 
 def measure(

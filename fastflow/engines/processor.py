@@ -10,6 +10,7 @@ from fastflow.engines.measured import PROBES, Measured, measure
 from fastflow.engines.native.lowering import lower
 from fastflow.engines.native.steps import Program
 from fastflow.engines.onnxruntime.operators import RULES
+from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
 # How far the kernels may be from the classifier, as a share of the size of its output. In 16 bits
@@ -79,5 +80,7 @@ def _native(model: Model, shape: Shape, program: Program, precision: str) -> Pre
     except OverflowError as error:
         raise Unfit(str(error)) from None
     if precision in TOLERANCES:
-        compare(model, measured.found, measured.right, TOLERANCES[precision])
+        # Three, as for every engine. The others only measure the rounding.
+        first = (Encoded(*(t[:3] for t in own)) for own in (measured.found, measured.right))
+        compare(model, next(first), next(first), TOLERANCES[precision])
     return Prepared(engine, precision, measured if engine.narrow else None)

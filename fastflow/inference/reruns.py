@@ -15,7 +15,7 @@ from fastflow.head.noise import noise_source
 from fastflow.head.rows import Encoded, as_rows
 from fastflow.inference.job import Job
 from fastflow.inputs.images import float_shape, read_batches
-from fastflow.sampler.boundaries import near_boundary
+from fastflow.sampler.boundaries import Margins
 from fastflow.sampler.draw import Batch, draw
 from fastflow.sampler.result import Provenance, Result
 
@@ -24,6 +24,9 @@ from fastflow.sampler.result import Provenance, Result
 # name, for its speed, and takes the smaller margin.
 MARGINS = {"half": 12, "int8": 6}
 MOST_MOVED = 0.02  # that a probability may, unless int8 was asked for
+# A probe's error grows with its logits. One whose logits deviate by more than this is like no image
+# near a boundary, and counts as if they did not.
+USUAL_LOGITS = 5
 SCREEN_DRAWS = 32  # for the head's own share of the error
 
 
@@ -62,14 +65,12 @@ class Reruns:
         self.done += len(result)
         if rounding is None:
             return []
-        if (error := rounding.errors.get(job.plan.backend)) is None:
-            error = rounding.errors[job.plan.backend] = _error(job, rounding)
-        int8 = self.runner.asked == "int8"
-        margin = error * MARGINS["int8" if int8 else "half"]
-        probs = result.probs.numpy(force=True)
-        near = near_boundary(
-            probs, job.head.space, result.calibration, margin, math.inf if int8 else MOST_MOVED
-        )
+        if (margins := rounding.margins.get(job.plan.backend)) is None:
+            int8 = self.runner.asked == "int8"
+            sizes = _errors(job, rounding) * MARGINS["int8" if int8 else "half"]
+            margins = Margins(job.head.space, sizes, math.inf if int8 else MOST_MOVED)
+            rounding.margins[job.plan.backend] = margins
+        near = margins.near(result.probs.numpy(force=True), result.calibration)
         rows = near.nonzero()[0].tolist()
         self.rows += (first + row for row in rows)
         return rows
@@ -82,8 +83,8 @@ class Reruns:
 
 
 @torch.no_grad()
-def _error(job: Job, rounding: Measured) -> float:
-    """The root mean square error of a pair of classes' log-odds, in the worst attribute.
+def _errors(job: Job, rounding: Measured) -> np.ndarray:
+    """For each attribute, the root mean square error of a pair of classes' log-odds.
 
     It is the anchor's or the whole head's, whichever is larger.
     """
@@ -95,9 +96,13 @@ def _error(job: Job, rounding: Measured) -> float:
         try:
             probs = draw(head, planned, batch, count, SCREEN_DRAWS, noise, False, None).probs
         except (ValueError, OverflowError):  # NaN
-            return math.inf
-        both = head.log_prior(batch.logits).clamp(min=-1e4), (probs + 1e-6).log()
+            return np.full(len(head.space.sizes), math.inf)
+        both = head.log_prior(batch.logits).clamp(min=-1e30), (probs + 1e-6).log()
         found.append(torch.stack([one.double().cpu() for one in both]))
-    parts = (found[1] - found[0]).split(head.space.sizes, dim=2)
-    worst = torch.stack([part.var(dim=2).mean(dim=1) for part in parts]).max()
-    return (2 * worst).sqrt().nan_to_num(math.inf, math.inf).item()
+    right, errors = found[0], []
+    for own, moved in zip(
+        *(t.split(head.space.sizes, 2) for t in (right, found[1] - right)), strict=True
+    ):
+        size = (own[0].std(dim=1) / USUAL_LOGITS).clamp(min=1)
+        errors.append((2 * (moved.var(dim=2) / size**2).mean(dim=1).max()).sqrt().item())
+    return np.nan_to_num(errors, nan=math.inf, posinf=math.inf)

@@ -1,7 +1,7 @@
 """Which images' decisions a small error could change. In NumPy, as every call pays for it."""
 
 import math
-from functools import lru_cache
+from functools import partial
 
 import numpy as np
 
@@ -9,45 +9,46 @@ from fastflow.common.thresholds import Calibration
 from fastflow.head.space import Space
 
 ROUNDING = 1e-6  # of a float32 probability
+HOPELESS = 20  # in log-odds: a margin that leaves no image in the clear
 
 
-def near_boundary(
-    probs: np.ndarray,
-    space: Space,
-    calibration: Calibration | None,
-    margin: float,
-    most_moved: float,
-) -> np.ndarray:
-    """[images]: whether an error of `margin` in the log-odds of any two classes could matter.
+class Margins:
+    """For each attribute, how far the log-odds of any two of its classes may be off."""
 
-    It matters if it changes a label or an acceptance, or moves a probability by over `most_moved`.
-    """
-    if margin > 20:
-        return np.ones(len(probs), bool)
-    starts, attribute = _columns(space.sizes)
-    top = np.maximum.reduceat(probs, starts, axis=1)
-    rivals = probs > (top * math.exp(-margin)).take(attribute, axis=1)
-    near = np.count_nonzero(rivals, axis=1) > len(starts)
-    growth = math.expm1(margin)
-    if calibration is None and growth / 4 <= most_moved:
-        return near
-    # No other class's probability can move further than the likeliest one's bound.
-    moved = growth * top * (1 - top) + ROUNDING
-    near |= (moved > most_moved).any(axis=1)
-    if calibration is None:
-        return near
-    score = top
-    if calibration.score == "entropy":
+    def __init__(self, space: Space, sizes: np.ndarray, most_moved: float) -> None:
+        self.starts = np.cumsum([0, *space.sizes[:-1]])  # each attribute's first column
+        self.attribute = np.repeat(np.arange(len(space.sizes)), space.sizes)  # of each column
+        self.sizes, self.most_moved = np.minimum(sizes, HOPELESS), most_moved
+        self.ratios, self.growth = np.exp(-self.sizes), np.expm1(self.sizes)
+        self.hopeless = bool(self.sizes.max() == HOPELESS)
+        self.moves_little = bool(self.growth.max() / 4 <= most_moved)
+
+    def near(self, probs: np.ndarray, calibration: Calibration | None) -> np.ndarray:
+        """[images]: whether such an error could change a label or an acceptance.
+
+        Or move a probability by more than `most_moved`.
+        """
+        if self.hopeless:
+            return np.ones(len(probs), bool)
+        top = np.maximum.reduceat(probs, self.starts, axis=1)
+        rivals = probs > (top * self.ratios).astype(probs.dtype).take(self.attribute, axis=1)
+        near = rivals.sum(axis=1) > len(self.starts)
+        if calibration is None and self.moves_little:
+            return near
+        # No other class's probability can move further than the likeliest one's bound.
+        moved = self.growth * top * (1 - top) + ROUNDING
+        near |= (moved > self.most_moved).any(axis=1)
+        if calibration is None:
+            return near
+        score, moved = self._entropy(probs) if calibration.score == "entropy" else (top, moved)
+        limits = [-math.inf if limit is None else limit for limit in calibration.thresholds]
+        return near | (np.abs(score - limits) <= moved).any(axis=1)
+
+    def _entropy(self, probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The score, and how far it can move."""
+        total = partial(np.add.reduceat, indices=self.starts, axis=1)
         logs = np.log(probs.clip(min=1e-30))
-        score = np.add.reduceat(probs * logs, starts, axis=1)
-        slopes = probs * (np.abs(logs - score.take(attribute, axis=1)) / 2)
-        curve = margin * np.add.reduceat(probs * (1 - probs), starts, axis=1)
-        moved = growth * (np.add.reduceat(slopes, starts, axis=1) + curve) + ROUNDING
-    limits = [-math.inf if limit is None else limit for limit in calibration.thresholds]
-    return near | (np.abs(score - limits) <= moved).any(axis=1)
-
-
-@lru_cache(maxsize=16)
-def _columns(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Each attribute's first column, and each column's attribute."""
-    return np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(sizes)), sizes)
+        score = total(probs * logs)
+        slope = total(probs * np.abs(logs - score.take(self.attribute, axis=1))) / 2
+        curve = self.sizes * total(probs * (1 - probs))
+        return score, self.growth * (slope + curve) + ROUNDING

@@ -1,5 +1,6 @@
 """Labels and acceptance are float32's, however roughly the classifier runs."""
 
+import copy
 import io
 
 import numpy as np
@@ -15,7 +16,7 @@ from fastflow.head.rows import Encoded
 from fastflow.head.space import Space
 from fastflow.inference import reruns
 from fastflow.sampler import scores
-from fastflow.sampler.boundaries import near_boundary
+from fastflow.sampler.boundaries import Margins
 from tests.heads import randomise
 from tests.models import PREPROCESS, TinyNet
 
@@ -71,6 +72,8 @@ def test_decisions_are_those_of_float32(images, precision, score, unet, monkeypa
     assert exact.reruns == 0 < found.reruns < COUNT
     assert (found.probs - exact.probs).abs().max() < 0.02
     monkeypatch.setattr(reruns, "MARGINS", {"half": 0, "int8": 0})
+    model = copy.deepcopy(model)  # with no margins yet
+    fastflow.optimize(model, precision=precision)
     assert not fastflow.sample(model, images, precision=precision).accepted.equal(exact.accepted)
 
 
@@ -123,7 +126,7 @@ def test_no_error_within_the_margin_changes_what_is_not_near(name, margin):
     probs = space.softmax(logits)
     limits = scores.score(name, space, probs, None).median(dim=0).values
     calibration = Calibration(name, limits.tolist(), {}, {}, [], [], {})
-    far = ~near_boundary(probs.numpy(), space, calibration, margin, 0.1)
+    far = ~Margins(space, np.full(2, margin), 0.1).near(probs.numpy(), calibration)
     assert 0.02 < far.mean() < 1
 
     def decisions(probs):
