@@ -48,7 +48,9 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
+# Without its dependencies, as one of them reports to an analytics service.
 bench: setup
+	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python -m bench
 
 # It installs nothing, so that it runs offline with any Python that has torch. See docs/cuda.md.

@@ -1,31 +1,32 @@
 """The whole `sample` call against peers that run backbone and head: `python -m bench.backbones`."""
 
 import argparse
-import copy
 import json
+import os
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import timm
 import torch
-from torch import nn
 
 import fastflow
-from bench import isolated, peers
-from bench.folded import FoldedHead
+from bench import isolated, openvino_peer, runtimes
 from bench.isolated import step, wanted
 from bench.measure import ROUNDS, repeat, timed
 from bench.tables import markdown
 from fastflow.classifier.preprocessing import from_timm
 from fastflow.engines.base import probes
-from fastflow.engines.onnxruntime import int8
-from fastflow.head.noise import shared_noise
-from fastflow.head.program import exact_copy, fold_weights
-from fastflow.head.solvers import schedule
 from tests.heads import randomise
 
+# For torch and our kernels, for oneDNN in torch and in OpenVINO, and for MKL.
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 OTHERS = (
     *("resnet50", "efficientnetv2_s", "convnext_tiny"),
     *("vit_small_patch16_224", "mobilenetv3_large_100"),
@@ -38,16 +39,15 @@ class Cell:
     images: int = 1
     size: int = 224
     solver: str = "single"
-    precision: str = "auto"
+    unet: bool = True
 
 
 def grid(device: str) -> list[Cell]:
-    many = 32 if device == "cpu" else 256
+    many, fewer = (32, 12) if device == "cpu" else (256, 125)
     cells = [Cell(images=images) for images in (1, many)]
-    cells += [Cell(images=many, solver="heun"), Cell(images=3, size=160), Cell(images=45, size=112)]
-    if device == "cpu":
-        cells += [Cell(images=images, precision="int8") for images in (1, many)]
-    return cells + [Cell(name, images) for name in OTHERS for images in (1, many // 2 - 3)]
+    cells += [Cell(name, images) for name in OTHERS for images in (1, fewer)]
+    cells += [Cell(images=3, size=160), Cell(images=1, size=112), Cell(images=44, size=112)]
+    return [replace(cell, unet=unet) for cell in cells for unet in (True, False)]
 
 
 def targets(device: str) -> dict[Cell, float | None]:
@@ -55,135 +55,84 @@ def targets(device: str) -> dict[Cell, float | None]:
     return {Cell(): None} if device == "cpu" else {Cell(images=256): 1.6, Cell(): None}
 
 
-def random_classifier(name: str, size: int) -> fastflow.Model:
+def random_classifier(name: str, size: int, unet: bool = True) -> fastflow.Model:
     torch.manual_seed(0)
     classifier = timm.create_model(name, num_classes=2).eval()
     preprocess = from_timm(classifier.pretrained_cfg, size)
-    return randomise(fastflow.Model(classifier, ["a", "b"], preprocess=preprocess))
+    model = fastflow.Model(classifier, ["a", "b"], preprocess=preprocess)
+    return randomise(model) if unet else model
 
 
-class Backbone(nn.Module):
-    def __init__(self, model: fastflow.Model, dtype: torch.dtype, layout: torch.memory_format):
-        super().__init__()
-        self.net = copy.deepcopy(model.classifier).to(dtype=dtype, memory_format=layout)
-        self.dtype, self.layout = dtype, layout
-
-    def forward(self, images):
-        maps = self.net.forward_features(images.to(self.dtype, memory_format=self.layout))
-        features = self.net.forward_head(maps, pre_logits=True)
-        return features.float(), self.net.get_classifier()(features).float()
-
-
-def folded_head(model: fastflow.Model, solver: str, dtype: torch.dtype) -> FoldedHead:
-    program = fold_weights(exact_copy(model.head), schedule(model.method, solver, None, [2]))
-    return FoldedHead(program, shared_noise(100, 2, 0, model.device), dtype).to(model.device)
-
-
-def in_parts(run, size):
-    def whole(images):
-        parts = zip(*map(run, images.split(size)), strict=True)
-        return [torch.cat(list(map(torch.as_tensor, part))) for part in parts]
-
-    return whole
-
-
-def cpu_peers(model, cell, images):
-    """Each backbone, whole and in smaller parts, with the head that is fastest beside it."""
-    plain = Backbone(model, torch.float32, torch.contiguous_format)
-    last = Backbone(model, torch.float32, torch.channels_last)
-    head, rows = folded_head(model, cell.solver, torch.float32), plain(images)
-    eager_head = peers.in_chunks(peers.eager, head, *rows)
-    onnx_head = peers.in_chunks(peers.onnx_runtime, head, *rows)
-
-    def then(backbone, head):
-        return lambda images: head(*map(torch.as_tensor, backbone(images)))
-
-    def narrowed(graph):
-        return int8.quantise(graph, [model.prepare(probes(model, images.shape[1:])).numpy()])
-
-    class Both(nn.Sequential):
-        def forward(self, images):
-            return self[1](*self[0](images))
-
-    sizes = {len(images)} | {size for size in (1, 4, 8, 15) if len(images) % size == 0}
-    for size in sizes:
-        part = images[:size]
-        yield "ONNX Runtime", in_parts(peers.onnx_runtime(Both(plain, head), part), size)
-        if cell.precision == "int8":
-            narrow = peers.onnx_runtime(plain, part[:1], change=narrowed, free=True)
-            yield "ONNX Runtime int8", then(in_parts(narrow, size), onnx_head)
-        else:
-            yield "eager", then(in_parts(plain, size), eager_head)
-            yield "eager channels-last", then(in_parts(last, size), eager_head)
-    if wanted("torch.compile") and cell.precision != "int8":
-        size = max(size for size in sizes if size <= 15)
-        with step("torch.compile"), torch._inductor.config.patch(freezing=True):
-            run = torch.compile(last, dynamic=False, options={"cpp_wrapper": True})
-            run(images[:size])
-        yield "torch.compile", then(in_parts(run, size), eager_head)
-
-
-def gpu_peers(model, cell, images):
-    last = Backbone(model, torch.float16, torch.channels_last)
-    head = folded_head(model, cell.solver, torch.float16)
-    yield "eager channels-last", lambda images: head(*last(images))
-    if wanted("torch.compile"):
-        with step("torch.compile"), torch._inductor.config.patch(freezing=True):
-            run = torch.compile(last, dynamic=False, options={"max_autotune": True})
-            tail = peers.compiled(copy.deepcopy(head), *run(images), graph=False)
-            replay = peers.graphed(lambda images: tail(*run(images)), images)
-        yield "torch.compile", replay
-
-
-@torch.no_grad()
-def measure(fields: dict, device: str, backend: str = "auto") -> dict:
-    """One row for each contender."""
-    cell, own = Cell(**fields), f"fastflow {backend}"
-    model = random_classifier(cell.backbone, cell.size).to(device)
-    images = model.prepare(probes(model, (3, cell.size, cell.size), cell.images))
-    exact = fastflow.sample(model, images, solver=cell.solver, backend="torch").probs
-    runs, rows, first = {}, {}, {}
-    if wanted(own):
-        with step(own):
-            runs[own], rows[own] = ours(model, cell, images, backend, exact)
-
-    # Of each peer's ways to cut the batch, the fastest goes on to the rounds.
-    for name, run in (cpu_peers if device == "cpu" else gpu_peers)(model, cell, images):
-        seconds = min(timed(run, (images,), images.device) for _ in range(2 + 8 // cell.images))
+def race(ours: dict, peers, images, rounds: int = 2 * ROUNDS) -> dict[str, float]:
+    """Each contender's median seconds. Of a peer's ways, the fastest goes on to the rounds."""
+    runs, first = dict(ours), {}
+    for name, run in peers:
+        seconds = min(timed(run, (images,), images.device) for _ in range(2 + 8 // len(images)))
         if wanted(name) and seconds < first.get(name, float("inf")):
             runs[name], first[name] = run, seconds
     times = {name: [] for name in runs}
-    for _ in range(4 * ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
-            if len(times[name]) < 2 or first.get(name, 0) < 1.3 * min(first.values()):
+            if not times[name] or first.get(name, 0) < 1.4 * min(first.values()):
                 with step(name):
                     times[name] += repeat(run, (images,), images.device)
-    return {name: rows.get(name, {}) | {"seconds": statistics.median(times[name])} for name in runs}
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
-def ours(model, cell, images, backend, exact):
-    """The call after `optimize`, and what is known of it before it is timed."""
-    if cell.precision == "int8":
-        fastflow.quantize(model, [(x, i % 2) for i, x in enumerate(images[:8])], progress=False)
-    how = {"backend": backend, "precision": cell.precision}
-    prepare = timed(partial(fastflow.optimize, model, images.shape[1:], **how), (), model.device)
-    run = partial(fastflow.sample, model, solver=cell.solver, **how)
-    result = run(images)
-    assert result.unet, "the peers run the network, and so must we"
-    row = {"engine": result.engine, "backend": result.backend, "optimize_s": prepare}
+def graph_path(cell: Cell, folder: str | None) -> Path | None:
+    return folder and Path(folder, f"{cell.backbone}-{cell.size}-{cell.solver}-{cell.unet}.onnx")
+
+
+@torch.no_grad()
+def measure(fields: dict, device: str, backend: str = "auto", graphs: str | None = None) -> dict:
+    """One row for each contender. The peers' ONNX graphs are kept in the folder `graphs`."""
+    cell, own = Cell(**fields), f"fastflow {backend}"
+    model = random_classifier(cell.backbone, cell.size, cell.unet).to(device)
+    images = probes(model, (3, cell.size, cell.size), cell.images).to(device)
+    runs, rows = {}, {}
+    if wanted(own):
+        with step(own):
+            runs[own], rows[own] = ours(model, cell, images, backend)
+    if device == "cpu":
+        graph = runtimes.exported(model, cell.solver, images, graph_path(cell, graphs))
+        peers = chain(
+            runtimes.graph_peers(images, graph), runtimes.torch_peers(model, cell.solver, images)
+        )
+    else:
+        peers = runtimes.gpu_peers(model, cell.solver, images)
+    times = race(runs, peers, images)
+    return {name: rows.get(name, {}) | {"seconds": seconds} for name, seconds in times.items()}
+
+
+def ours(model, cell, images, backend):
+    """The call, and what is known of it before it is timed. A CPU's batches get no `optimize`."""
+    run = partial(fastflow.sample, model, solver=cell.solver, backend=backend)
+    exact = run(images, backend="torch").probs
+    if cell.images < 4 or images.is_cuda:
+        fastflow.optimize(model, backend=backend)
+    eager = next(calls for calls in range(100) if (result := run(images)).engine != "torch")
+    assert result.unet == cell.unet, "the peers run the same head"
+    row = {"engine": result.engine, "backend": result.backend, "eager_calls": eager}
+    row |= {"precision": result.classifier_precision, "reruns": result.reruns}
     return run, row | {"probs_error": (result.probs - exact).abs().max().item()}
 
 
 def table(results: list[dict], device: str, own: str) -> str:
+    """A peer's time over ours, with the UNet and then without it."""
     names = list(dict.fromkeys(n for result in results for n in result["rows"] if n != own))
-    lines = []
+    found: dict[tuple, list[dict]] = {}
     for result in (result for result in results if own in result["rows"]):
-        rows = result["rows"]
-        seconds, error = rows[own]["seconds"], rows[own]["probs_error"]
-        ratios = [f"{rows[n]['seconds'] / seconds:.2f}×" if n in rows else "" for n in names]
-        time = [f"{1000 * seconds:.3g}"] * (device == "cuda")
-        lines.append([*map(str, result["cell"].values()), *ratios, f"{error:.0e}", *time])
-    header = ["Backbone", "Images", "Size", "Solver", "Precision", *names, "Error"]
+        found.setdefault(tuple(result["cell"].values())[:3], []).append(result["rows"])
+    lines = []
+    for cell, both in found.items():
+        ratios = [
+            ", ".join(f"{r[n]['seconds'] / r[own]['seconds']:.2f}" for r in both if n in r)
+            for n in names
+        ]
+        error = max(rows[own]["probs_error"] for rows in both)
+        time = [", ".join(f"{1000 * r[own]['seconds']:.3g}" for r in both)] * (device == "cuda")
+        lines.append([*map(str, cell), *ratios, f"{error:.0e}", *time])
+    header = ["Backbone", "Images", "Size", *names, "Error"]
     return markdown(header + ["ms"] * (device == "cuda"), lines)
 
 
@@ -194,16 +143,20 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--cells", default="", help="text that a cell's description must hold")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     args = parser.parse_args()
+    if args.device == "cpu":
+        openvino_peer.library()
+    os.environ.update(AVX2 if args.avx2 else {})
     args.out.mkdir(parents=True, exist_ok=True)
-    path = args.out / f"backbones-{args.device}.json"
+    path = args.out / f"backbones-{'avx2' if args.avx2 else args.device}.json"
     results = json.loads(path.read_text()) if path.exists() else []
     measure_apart = partial(
         isolated.call, "bench.backbones:measure", without=["torch.compile"] * args.no_compile
     )
     for cell in grid(args.device):
         if args.cells in str(cell) and asdict(cell) not in [r["cell"] for r in results]:
-            rows, failures = measure_apart(asdict(cell), args.device, args.backend)
+            rows, failures = measure_apart(asdict(cell), args.device, args.backend, str(args.out))
             for name, failure in failures.items():
                 print(f"{name} {failure['outcome']} in {cell}:\n{failure['output']}", flush=True)
             results.append({"cell": asdict(cell), "rows": rows, "failures": failures})

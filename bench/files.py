@@ -23,8 +23,9 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 import fastflow
-from bench.backbones import Backbone, folded_head, random_classifier
+from bench.backbones import random_classifier
 from bench.photos import write_photos
+from bench.runtimes import Backbone, folded_head
 from fastflow.inputs.images import list_images
 
 TUNING_SECONDS = 4  # about, for each setting that is tried

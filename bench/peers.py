@@ -93,28 +93,17 @@ def graphed(run, *inputs):
     return replay
 
 
-def onnx_runtime(module, *inputs, change=None, free=False):
-    """One ONNX graph, with every optimisation on and torch's number of threads.
-
-    Its shapes are fixed, unless the batch is `free`. `change` rewrites the graph first.
-    """
+def onnx_runtime(module, *inputs):
+    """One ONNX graph of fixed shapes, with every optimisation on and torch's number of threads."""
     runtime = onnxruntime()
     names = ["images"] if len(inputs) == 1 else ["features", "logits"]
-    # An example of one image would fix the batch at one.
-    examples = tuple(torch.cat([x, x]) for x in inputs) if free else inputs
-    shapes = [{0: torch.export.Dim.DYNAMIC}] * len(inputs) if free else None
     logging.getLogger("onnxscript").setLevel(logging.ERROR)  # a line for each split that it keeps
     with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            module.eval(), examples, input_names=names, dynamic_shapes=shapes, verbose=False
-        )
-    graph = program.model_proto.SerializeToString()
+        program = torch.onnx.export(module.eval(), inputs, input_names=names, verbose=False)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Two sessions in a row would take the cores from each other.
-    options.add_session_config_entry("session.force_spinning_stop", str(int(free)))
-    data = change(graph) if change else graph
-    session = runtime.InferenceSession(data, options, ["CPUExecutionProvider"])
+    graph = program.model_proto.SerializeToString()
+    session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     return lambda *given: session.run(
         None, dict(zip(names, map(torch.Tensor.numpy, given), strict=True))
     )

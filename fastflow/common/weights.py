@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 OWN_FIELDS = frozenset(vars(nn.Module()))  # the attributes that every module has
 
+USUAL = (torch.float32, torch.int64)
 BLOCK_WORDS = 2**21  # of 32 bits, that an accelerator sums at once
 
 
@@ -37,7 +38,7 @@ def checksum(tensors: Iterable[Tensor]) -> object:
     """Of every bit, at the speed of the memory that holds it. It is for one process's own use."""
     host, remote = xxhash.xxh3_128(), dict[torch.device, list[Tensor]]()
     for tensor in tensors:
-        if tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous():
+        if tensor.is_cpu and tensor.dtype in USUAL and tensor.is_contiguous():
             host.update(tensor.detach().numpy().data)  # the usual case, three times sooner
             continue
         host.update(repr(tensor.stride()).encode())  # as a transpose moves no value

@@ -146,7 +146,15 @@ def test_convolutions_of_any_geometry(data):
 
     window, stride, padding, dilation = pair(1, 7), pair(1, 3), pair(0, 3), pair(1, 2)
     sides = [k * d + more for k, d, more in zip(window, dilation, pair(0, 16), strict=True)]
-    shapes = [(3, 17, 1), (18, 70, 1), (37, 37, 37), (12, 40, 2), (1, 1, 1)]
+    shapes = [
+        (3, 17, 1),
+        (18, 70, 1),
+        (37, 37, 37),
+        (12, 40, 2),
+        (12, 24, 12),
+        (8, 16, 2),
+        (1, 1, 1),
+    ]
     inputs, outputs, groups = data.draw(st.sampled_from(shapes))
     kernel = weight(outputs, inputs // groups, *window)
     agrees(lambda x: F.conv2d(x, kernel, None, stride, padding, dilation, groups), (inputs, *sides))

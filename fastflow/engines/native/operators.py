@@ -131,11 +131,21 @@ def _convolution(b: Builder, x: Tensor, weight: Tensor, bias: Any, *geometry: An
         x, gate = _ungated(b, x) if weight.shape[2:] == (1, 1) else (x, None)
         _weighted(b, Kind.CONVOLUTION, out, b.as_map(x), weight, bias, y=gate, **fields)
     else:
+        weight, groups = _wider_groups(weight, groups)
         biases = [None] * groups if bias is None else bias.chunk(groups)
         maps = out.chunk(groups, 2), b.as_map(x).chunk(groups, 2)
         for part in zip(*maps, weight.chunk(groups), biases, strict=True):
             _weighted(b, Kind.CONVOLUTION, *part, **fields)
     return from_map(out)
+
+
+def _wider_groups(weight: Tensor, groups: int) -> tuple[Tensor, int]:
+    """Neighbouring groups as one, with zeros between them, until their outputs fill a vector."""
+    outputs = len(weight) // groups
+    joined = max(k for k in range(1, max(1, VECTOR // outputs) + 1) if groups % k == 0)
+    own = torch.eye(joined, dtype=weight.dtype, device="cpu").repeat_interleave(outputs, dim=0)
+    wider = own.repeat(groups // joined, 1)[:, :, None, None, None] * weight[:, None]
+    return wider.flatten(1, 2), groups // joined
 
 
 def _ungated(b: Builder, x: Tensor) -> tuple[Tensor, Tensor | None]:
