@@ -16,6 +16,7 @@ from bench import openvino_peer, peers
 from bench.folded import FoldedHead
 from bench.isolated import step, wanted
 from fastflow.common.onnx import onnxruntime
+from fastflow.head.network import needs_unet
 from fastflow.head.noise import shared_noise
 from fastflow.head.program import exact_copy, fold_weights
 from fastflow.head.solvers import schedule
@@ -53,7 +54,7 @@ class Both(nn.Sequential):
 
 
 def folded_head(model: fastflow.Model, solver: str, dtype: torch.dtype) -> nn.Module:
-    if not model.head.needs_unet:
+    if not needs_unet(model.head):
         return Softmax()
     program = fold_weights(exact_copy(model.head), schedule(model.method, solver, None, [2]))
     return FoldedHead(program, shared_noise(100, 2, 0, model.device), dtype).to(model.device)

@@ -6,6 +6,7 @@ from fastflow.common.weight_cache import freeze, weight_cache
 from fastflow.engines.base import Shape, Unfit
 from fastflow.engines.runner import Runner
 from fastflow.inference.job import require_model
+from fastflow.inference.reruns import WIDER
 from fastflow.model.model import Model
 from fastflow.sampler.operators import operator_head
 from fastflow.sampler.options import Options, Precision
@@ -41,11 +42,11 @@ def optimize(
             if model.preprocess is None:
                 raise ValueError("this model does not know its input's size: pass shape=")
             shape = (model.preprocess.channels, *model.preprocess.size)
-        runner = Runner(model, 1, precisions.classifier, weights=caches[-1])
-        name = runner.prepare(tuple(shape)).name
-        if precisions.classifier != "float32" and model.device.type == "cpu":
+        own = precisions.classifier
+        name = Runner(model, 1, own, weights=caches[-1]).prepare(tuple(shape)).name
+        while model.device.type == "cpu" and (own := WIDER.get(own)):
             with suppress(Unfit):  # for the images that run again
-                Runner(model, 1, "float32", weights=caches[-1]).prepare(tuple(shape))
+                Runner(model, 1, own, weights=caches[-1]).prepare(tuple(shape))
     for found in caches:
         freeze(found)
     return name

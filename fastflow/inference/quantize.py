@@ -43,7 +43,7 @@ def quantize(
 
     Returns a row for all images and for each group: the accuracy in float32 and in int8, the
     change between them, the share of labels that stayed the same, and the share of images that
-    were near a boundary and so ran again in float32.
+    were near a boundary and so ran again in a wider type.
 
     Args:
         data, label, groups, file, root, encoding: As for `evaluate`, with one data set of images.

@@ -23,6 +23,7 @@ from fastflow.sampler.result import Provenance, Result
 # up to twice the probes' error, and the worst of them five times their own. int8 is asked for by
 # name, for its speed, and takes the smaller margin.
 MARGINS = {"half": 12, "int8": 6}
+WIDER: dict[str | None, str] = {"int8": "half", "half": "float32"}
 MOST_MOVED = 0.02  # that a probability may, unless int8 was asked for
 # A probe's error grows with its logits. One whose logits deviate by more than this is like no image
 # near a boundary, and counts as if they did not.
@@ -78,8 +79,10 @@ class Reruns:
     def _again(self, items: Any, rows: list[int]) -> Iterator[Encoded]:
         own = items[rows] if isinstance(items, Tensor | np.ndarray) else [items[i] for i in rows]
         model, checked = self.job.model, self.runner.checked
-        wide = Runner(model, len(rows), "float32", float_shape(own), checked)
-        return map(wide, read_batches(own, model.preprocess, wide.size, wide.on_gpu))
+        wide = Runner(model, len(rows), WIDER[self.runner.asked], float_shape(own), checked)
+        return map(
+            Reruns(self.job, wide), read_batches(own, model.preprocess, wide.size, wide.on_gpu)
+        )
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ class Provenance:
     engine: str | None = None  # what ran the classifier, if it ran
     classifier_precision: str | None = None
     unet: bool = True  # whether the UNet ran: it is skipped when it has nothing to add
-    reruns: int = 0  # images near a boundary, which the classifier ran again in float32
+    reruns: int = 0  # images near a boundary, which the classifier ran again in a wider type
 
     @property
     def precision(self) -> str:
@@ -101,7 +101,7 @@ class Result:
 
     @property
     def reruns(self) -> int:
-        """How many images were near a boundary, and so ran again in float32."""
+        """How many images were near a boundary, and so ran again in a wider type."""
         return self.provenance.reruns
 
     @property
