@@ -1,5 +1,6 @@
 """Time and memory of one run of the command line."""
 
+import os
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 def measure(*arguments):
-    start = time.perf_counter()
+    start, before = time.perf_counter(), sum(os.times()[2:4])
     output = subprocess.check_output([sys.executable, "-c", SCRIPT, *map(str, arguments)])
-    return f"{time.perf_counter() - start:.1f} s, {int(output.split()[-1]) * 1024 / 1e9:.2f} GB"
+    wall, used = time.perf_counter() - start, sum(os.times()[2:4]) - before
+    return f"{wall:.1f} s ({used:.1f} s CPU), {int(output.split()[-1]) * 1024 / 1e9:.2f} GB"

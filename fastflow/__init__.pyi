@@ -5,6 +5,7 @@ from .audit.report import Report as Report
 from .bulk.predict import predict as predict
 from .faircal import FairCal as FairCal
 from .inference.calibrate import calibrate as calibrate
+from .inference.compare import compare as compare
 from .inference.evaluate import evaluate as evaluate
 from .inference.optimize import optimize as optimize
 from .inference.quantize import quantize as quantize

@@ -9,7 +9,7 @@ from bench.study.runs import FROZEN, MC_PASSES, TUNED, Scale, load_runs, probabi
 from bench.study.tasks import Task
 from bench.tables import markdown
 from fastflow.audit.bootstrap import Bootstrap, interval
-from fastflow.audit.findings import TITLES, number
+from fastflow.audit.formats import TITLES, number
 from fastflow.audit.groups import Groups
 from fastflow.audit.tally import Predictions
 

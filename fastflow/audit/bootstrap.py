@@ -1,31 +1,28 @@
-"""Every metric, for every group, with 95% bootstrap intervals."""
+"""Resampled metrics, for the variances and correlations that have no closed form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
 
 import numpy as np
-import pandas as pd
 
 from fastflow.audit import tally
-from fastflow.audit.groups import Grouping, Groups, title
+from fastflow.audit.groups import Grouping, Groups
 from fastflow.audit.tally import Predictions, Sums
-from fastflow.common.metrics import wilson
 
 # A larger stratum is split at random into this many bins, which are resampled. Their sums are
 # independent and alike, as rows are, so that is still a bootstrap, at a cost that stops growing.
 STRATUM_BINS = 1000
+KEPT_BYTES = 100_000_000  # enough for 14 strata of one system
 
 
 @dataclass(frozen=True)
 class GroupMetrics:
     """One group. Entry 0 of each array is the estimate, and the others are resamples."""
 
-    name: str
-    count: int
+    rows: np.ndarray
     scores: dict[str, Sums]  # by system
     rates: dict[str, Sums]
-    denominators: dict[str, dict[str, float]]  # of the metrics that are proportions
 
 
 class Bootstrap:
@@ -42,16 +39,22 @@ class Bootstrap:
         self.systems, self.groups, self.positive = systems, groups, positive
         self.resamples, self.seed = resamples, seed
         self._measured: dict[Grouping, list[GroupMetrics]] = {}
+        self._kept: dict[int, dict[str, Sums]] = {}
 
     def measured(self, grouping: Grouping) -> list[GroupMetrics]:
         if grouping not in self._measured:
-            self._measured[grouping] = [self._measure(*m) for m in self.groups.members(grouping)]
+            self._measured[grouping] = [
+                self._measure(strata) for _, strata in self.groups.members(grouping)
+            ]
         return self._measured[grouping]
 
     def summary(self, grouping: Grouping) -> dict[str, Sums]:
         """For each system, the metrics of all rows, and how the groups differ."""
-        (everyone,), members = self.measured(()), self.measured(grouping)
-        parity = self.measured(self.groups.without_label(grouping))
+        (everyone,) = self.measured(())
+        members, parity = (
+            list(compress(self.measured(own), self.groups.judged(own)))
+            for own in (grouping, self.groups.without_label(grouping))
+        )
         found = {}
         for system in self.systems:
             own = found[system] = dict(everyone.scores[system])
@@ -60,42 +63,34 @@ class Bootstrap:
                 own[name] = tally.largest_gap(np.stack([m.rates[system][rate] for m in parity]))
         return found
 
-    def tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """A row for each grouping and system, and a row for each group and system."""
-        summary, groups = [], []
-        (everyone,) = self.measured(())
-        for grouping in self.groups.groupings:
-            key = {"grouping": title(grouping)}
-            rows = _rows(self.summary(grouping), everyone.denominators)
-            summary += [key | {"images": everyone.count} | row for row in rows]
-            for member in self.measured(grouping):
-                rows = _rows(member.scores, member.denominators)
-                groups += [key | {"group": member.name, "images": member.count} | r for r in rows]
-        return pd.DataFrame(summary), pd.DataFrame(groups)
-
-    def _measure(self, name: str, strata: list[int]) -> GroupMetrics:
+    def _measure(self, strata: list[int]) -> GroupMetrics:
         totals: dict[str, Sums] = {system: {} for system in self.systems}
         for stratum in strata:
-            rows, bins, weights = self._resample(stratum)
-            for system, predictions in self.systems.items():
-                for term, part in predictions.sums(rows, bins, weights.shape[1]).items():
-                    totals[system][term] = totals[system].get(term, 0) + weights @ part
+            for system, sums in self._sums(stratum).items():
+                for term, part in sums.items():
+                    totals[system][term] = totals[system].get(term, 0) + part
         rows = np.concatenate([self.groups.strata[stratum] for stratum in strata])
-        scores, rates, denominators = {}, {}, {}
+        scores, rates = {}, {}
         for system, sums in totals.items():
             own = scores[system] = tally.scores(sums)
             for metric, exact in self.systems[system].exact(rows).items():
                 own[metric] = np.maximum(own[metric] - own[metric][0] + exact, 0)
             rates[system] = tally.class_rates(sums, self.positive)
-            shares = ("coverage", "unfamiliar", "doubtful", "set_coverage", "selection_rate")
-            counts = dict.fromkeys(("accuracy", *shares), float(len(rows)))
-            if "accepted" in sums:
-                counts["accepted_accuracy"] = sums["accepted"][0, 0]
-            if self.positive is not None:
-                own |= {metric: rate[:, 0] for metric, rate in rates[system].items()}
-                counts["true_positive_rate"] = sums["true"][0, self.positive]
-            denominators[system] = counts
-        return GroupMetrics(name, len(rows), scores, rates, denominators)
+        return GroupMetrics(rows, scores, rates)
+
+    def _sums(self, stratum: int) -> dict[str, Sums]:
+        """[resamples, width] for each system and term. Every grouping asks for them."""
+        if stratum in self._kept:
+            return self._kept[stratum]
+        rows, bins, weights = self._resample(stratum)
+        found = {
+            system: {k: weights @ v for k, v in own.sums(rows, bins, weights.shape[1]).items()}
+            for system, own in self.systems.items()
+        }
+        size = sum(part.nbytes for sums in found.values() for part in sums.values())
+        if size * (len(self._kept) + 1) <= KEPT_BYTES:
+            self._kept[stratum] = found
+        return found
 
     def _resample(self, stratum: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A stratum's rows, their bins, and how often each resample takes each bin."""
@@ -117,24 +112,3 @@ def interval(values: np.ndarray) -> tuple[float, float, float]:
     low, high = np.quantile(resampled, [0.025, 0.975])
     # Noise alone opens gaps, so a gap's resamples can all lie above its estimate.
     return float(values[0]), float(min(low, values[0])), float(max(high, values[0]))
-
-
-def _rows(
-    scores: dict[str, Sums], denominators: dict[str, dict[str, float]]
-) -> list[dict[str, Any]]:
-    """One row for each system, and one for the first minus the second."""
-    if len(scores) == 2:
-        (a, first), (b, second) = scores.items()
-        scores = scores | {f"{a} - {b}": {m: first[m] - second[m] for m in first if m in second}}
-    rows = []
-    for system, own in scores.items():
-        row: dict[str, Any] = {"system": system}
-        for metric, values in own.items():
-            estimate, low, high = interval(values)
-            # Three right answers resample to three right answers, but prove little.
-            if count := denominators.get(system, {}).get(metric):
-                bounds = wilson(np.array(estimate), np.array(count))
-                low, high = max(0, min(low, float(bounds[0]))), min(1, max(high, float(bounds[1])))
-            row |= {metric: estimate, f"{metric}_low": low, f"{metric}_high": high}
-        rows.append(row)
-    return rows

@@ -25,11 +25,11 @@ def acceptance(
         strata = _accepted_sums(predictions, predictions.score, groups)
 
         def by_group(grouping: Grouping, strata: Sums = strata) -> Sums:
-            members = [own for _, own in groups.members(grouping)]
-            return {k: np.stack([v[own].sum(axis=0) for own in members]) for k, v in strata.items()}
+            judged = groups.judged(grouping)
+            return {name: groups.total(grouping, own)[judged] for name, own in strata.items()}
 
         finest = by_group(groups.finest)
-        accepted = finest["true"].sum(axis=2)
+        accepted = groups.total(groups.finest, strata["true"]).sum(axis=2)
         rates = tally.class_rates(by_group(groups.without_label(groups.finest)), positive)
         key = {"system": system, "rate": accepted.sum(axis=0) / len(predictions.truth)}
         values = {

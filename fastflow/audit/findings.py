@@ -1,39 +1,16 @@
-"""A section's results in plain words, and its tables as text."""
+"""A section's results in plain words: who is served worse, the classes, and then the comparison."""
 
 import numpy as np
 import pandas as pd
 
+from fastflow.audit.formats import TITLES, cell, number, plural
 from fastflow.audit.groups import EVERYONE
-from fastflow.audit.section import Section
+from fastflow.audit.section import HEAD, Section
+from fastflow.audit.tables import Pair, pair_name
 
-DIFFERENCE = "head - classifier"
 # Below this, a difference is the rounding of two equal systems, however tight its interval.
 NEGLIGIBLE = 1e-4
-
-TITLES = {
-    "accuracy": "Accuracy",
-    "avg_group_accuracy": "Average group",
-    "min_group_accuracy": "Worst group",
-    "max_group_accuracy": "Best group",
-    "std": "STD",
-    "ser": "SeR",
-    "parity": "Parity gap",
-    "eod": "Opportunity gap",
-    "coverage": "Coverage",
-    "accepted_accuracy": "Accuracy if accepted",
-    "unfamiliar": "Rejected as unfamiliar",
-    "doubtful": "Rejected as doubtful",
-    "set_coverage": "Set holds the label",
-    "set_size": "Mean set size",
-    "aurc": "AURC",
-    "ece": "ECE",
-    "ks": "KS",
-    "nll": "NLL",
-    "brier": "Brier",
-    "true_positive_rate": "True-positive rate",
-}
-SPREADS = ("avg_group_accuracy", "min_group_accuracy", "max_group_accuracy", "std", "ser")
-OF_GROUPS = (*SPREADS, "parity", "eod")
+NAMED = {"accuracy": 3, "true_positive_rate": 1, "coverage": 1}  # groups, in each grouping
 OPENINGS = {
     "helped": "The head helped.",
     "hurt": "The head hurt.",
@@ -42,94 +19,132 @@ OPENINGS = {
 }
 
 
-def number(metric: str, value: float, signed: bool = False) -> str:
-    """A percentage without its sign, except for the two losses."""
-    if np.isnan(value):
-        return "undefined"
-    places = 3 if metric in ("nll", "brier", "set_size") else 2 if metric in ("aurc", "std") else 1
-    shown = round(value if places == 3 else 100 * value, places) + 0.0
-    return f"{shown:{'+' if signed and shown else ''}.{places}f}"
+def findings(section: Section) -> list[str]:
+    worse = [" ".join(sentences) for sentences in served_worse(section)]
+    return worse + performance(section) + comparisons(section)
 
 
-def cell(row: pd.Series, metric: str) -> tuple[str, str]:
-    """An estimate, and its interval."""
-    signed = row["system"] == DIFFERENCE
-    value, low, high = (number(metric, row[metric + end], signed) for end in ("", "_low", "_high"))
-    return value, "" if np.isnan(row[f"{metric}_low"]) else f"{low} to {high}"
+def served_worse(section: Section) -> list[list[str]]:
+    """For each group column, and then for their intersection: a verdict, and its details."""
+    if section.groupings == [EVERYONE]:
+        return [["No groups were given, so this says nothing of how errors fall on them."]]
+    lines = []
+    for system in section.audited:
+        tests = section.shortfalls[section.shortfalls["system"] == system]
+        for grouping in dict.fromkeys([*section.groupings, *tests["grouping"]]):
+            own = tests[tests["grouping"] == grouping]
+            if grouping in section.groupings or own["worse"].any():
+                verdict, *details = _grouping(own)
+                lines.append([f"{_whose(section, system)}By {grouping}, {verdict}", *details])
+    return lines
 
 
-def main_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """The audited system's rows in the finest grouping, both of which come first."""
-    first = frame.iloc[0]
-    return frame[(frame["grouping"] == first["grouping"]) & (frame["system"] == first["system"])]
+def _grouping(tests: pd.DataFrame) -> list[str]:
+    if tests.empty:
+        return ["there is only one group."]
+    count, worse = tests["group"].nunique(), tests[tests["worse"]]
+    if worse.empty:
+        accuracy = tests[tests["metric"] == "accuracy"]
+        last = accuracy.sort_values(["small", "value"], kind="stable").iloc[0]
+        return [
+            f"no group is measurably served worse, of {count}.",
+            f"The lowest is {_shortfall(last)}. That could be chance.",
+        ]
+    found = worse["group"].nunique()
+    parts = [f"{found} of {count} groups {'is' if found == 1 else 'are'} served worse."]
+    for metric, most in NAMED.items():
+        own = worse[worse["metric"] == metric].sort_values("shortfall_low", ascending=False)
+        for _, row in own[:most].iterrows():
+            chance = "< 0.001" if row["p_value"] < 0.001 else f"= {row['p_value']:.3f}"
+            parts.append(f"{_shortfall(row)}, p {chance}.")
+    if more := len(worse) - len(parts) + 1:
+        parts.append(f"And {more:,} more, in the page's tables and in the JSON.")
+    return parts
 
 
-def outcome(section: Section) -> str | None:
-    """Whether the head "helped", "hurt", was "mixed" or made "no difference"."""
-    rows = section.summary[section.summary["system"] == DIFFERENCE]
-    if rows.empty:
+def _shortfall(row: pd.Series) -> str:
+    what = {"accuracy": "answered rightly", "coverage": "accepted"}.get(row["metric"], "recognised")
+    images = plural(row["images"], "image") + (f" of {row['class']}" * (what == "recognised"))
+    points, spread = cell(row, "shortfall")
+    return (
+        f"{row['name']}: {number('', row['value'])}% of {images} {what}, {points} points "
+        f"({spread}) below everyone else"
+    )
+
+
+def performance(section: Section) -> list[str]:
+    """Accuracy beside the majority baseline, and the classes that it can hide."""
+    lines = []
+    for system in section.audited:
+        overall = section.rows(section.summary, system).iloc[0]
+        classes = section.rows(section.by_class, system, EVERYONE)
+        classes = classes[classes["images"] > 0]
+        commonest = classes.iloc[classes["images"].argmax()]
+        line = "{}Overall, {}% ({}) of {} are answered rightly.".format(
+            _whose(section, system), *cell(overall, "accuracy"), plural(overall["images"], "image")
+        )
+        line += f" Always answering {commonest['class']} would get "
+        line += f"{number('', commonest['base_rate'])}%."
+        rarest, hardest = classes["images"].argmin(), classes["true_positive_rate"].argmin()
+        for index, which in ({hardest: "most often missed", rarest: "rarest"}).items():
+            row = classes.iloc[index]
+            line += " Of the {} class, {}, {}% ({}) of {} are recognised.".format(
+                which,
+                row["class"],
+                *cell(row, "true_positive_rate"),
+                plural(row["images"], "image"),
+            )
+        lines.append(line)
+    if section.positive is not None:
+        lines.append(f"The positive class, for the two gaps, is {section.positive}.")
+    elif section.groupings != [EVERYONE]:
+        lines.append("No class is the positive one, so each gap is that of its widest class.")
+    return lines
+
+
+def outcome(section: Section, pair: Pair = HEAD) -> str | None:
+    """Whether the first of the pair "helped", "hurt", was "mixed" or made "no difference"."""
+    if pair not in section.pairs:
         return None
-    row = rows.iloc[0]
+    row = section.rows(section.summary, pair_name(pair)).iloc[0]
     signs = {
         better * np.sign(row[m])
         for m, better in (("accuracy", 1), ("aurc", -1))
-        if row[f"{m}_low"] * row[f"{m}_high"] > 0 and abs(row[m]) > NEGLIGIBLE
+        if m in row and row[f"{m}_low"] * row[f"{m}_high"] > 0 and abs(row[m]) > NEGLIGIBLE
     }
     if len(signs) == 1:
         return "helped" if 1 in signs else "hurt"
     return "mixed" if signs else "no difference"
 
 
-def findings(section: Section) -> list[str]:
-    overall = section.summary.iloc[0]
-    accuracy, spread = cell(overall, "accuracy")
-    lines = [f"The predictions are {accuracy}% right ({spread}) on {overall['images']:,} images."]
-    if verdict := outcome(section):
-        row = section.summary[section.summary["system"] == DIFFERENCE].iloc[0]
-        opening = OPENINGS[verdict]
-        lines[0] = (
-            "{} It is {}% right on {:,} images. Against the classifier's temperature-scaled "
-            "softmax, accuracy changed by {} points ({}), and the error averaged over all "
-            "rejection rates (AURC, where lower is better) by {} points ({})."
-        ).format(opening, accuracy, overall["images"], *cell(row, "accuracy"), *cell(row, "aurc"))
-    groups = main_rows(section.groups)
-    if overall["grouping"] == EVERYONE:
-        return [*lines, "No groups were given, so this says nothing of how errors fall on them."]
-    worst = groups.iloc[groups["accuracy"].argmin()]
-    chance = "That could be chance: its interval reaches the overall accuracy."
-    if worst["accuracy_high"] < overall["accuracy"]:
-        chance = "Its whole interval is below the overall accuracy."
-    lines.append(
-        "{} fares worst: {}% right ({}) on {:,} images. {}".format(
-            worst["group"], *cell(worst, "accuracy"), worst["images"], chance
-        )
-    )
-    if "coverage" in groups and overall["coverage"] < 1:
-        least = groups.iloc[groups["coverage"].argmin()]
-        lines.append(
-            "Rejection falls hardest on {}: {}% accepted ({}), against {}% overall.".format(
-                least["group"], *cell(least, "coverage"), cell(overall, "coverage")[0]
+def comparisons(section: Section) -> list[str]:
+    """What each system changed, with fairness beside accuracy."""
+    lines = []
+    for pair in section.pairs:
+        row = section.rows(section.summary, pair_name(pair)).iloc[0]
+        line = f"From {pair[1]} to {pair[0]}, "
+        if verdict := outcome(section):
+            line = f"{OPENINGS[verdict]} Against the classifier's temperature-scaled softmax, "
+        line += "accuracy changed by {} points ({})".format(*cell(row, "accuracy", True))
+        if not np.isnan(row.get("aurc", np.nan)):
+            line += ", and the error averaged over all rejection rates (AURC) by {} ({})".format(
+                *cell(row, "aurc", True)
             )
-        )
+        if row["grouping"] != EVERYONE:
+            shown = [m for m in ("min_group_accuracy", "eod") if not np.isnan(row[m])]
+            changes = [
+                "the {} {} ({})".format(
+                    TITLES[m].lower() + (" by" if m == "eod" else "'s accuracy changed by"),
+                    *cell(row, m, True),
+                )
+                for m in shown
+            ]
+            line += f". By {row['grouping']}, {', and '.join(changes)}"
+            if not any(row[f"{m}_low"] * row[f"{m}_high"] > 0 for m in shown):
+                line += ", which could be chance"
+        lines.append(f"{line}.")
     return lines
 
 
-def summary_table(rows: pd.DataFrame) -> list[tuple[str, list[tuple[str, str]]]]:
-    """One grouping's metrics, each with a cell for each system."""
-    hidden = ("true_positive_rate", *(OF_GROUPS if rows["grouping"].iloc[0] == EVERYONE else ()))
-    return [
-        (title, [cell(row, metric) for _, row in rows.iterrows()])
-        for metric, title in TITLES.items()
-        if metric in rows and metric not in hidden
-    ]
-
-
-def as_text(section: Section) -> str:
-    first = section.summary[section.summary["grouping"] == section.summary["grouping"].iloc[0]]
-    table = {
-        title: [f"{value} ({spread})" if spread else value for value, spread in cells]
-        for title, cells in summary_table(first)
-    }
-    frame = pd.DataFrame(table, index=list(first["system"])).T
-    heading = f"{section.attribute} on {section.data}, by {first['grouping'].iloc[0]}"
-    return "\n".join([heading, *findings(section), *section.notes, "", frame.to_string()])
+def _whose(section: Section, system: str) -> str:
+    return f"{system}: " if len(section.audited) > 1 else ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -11,16 +12,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fastflow.audit.findings import DIFFERENCE, main_rows
 from fastflow.audit.section import Section
 
 # Told apart by dash as well as by colour, for print, and by width where they coincide.
 STYLES: list[dict[str, Any]] = [
     {"color": "#0b5fa5", "marker": "o", "linestyle": "-", "linewidth": 3},
     {"color": "#c4610a", "marker": "s", "linestyle": "--", "linewidth": 1.3},
+    {"color": "#2a7d46", "marker": "^", "linestyle": "-.", "linewidth": 1.3},
+    {"color": "#8a3ea0", "marker": "D", "linestyle": ":", "linewidth": 1.3},
 ]
 FONT: Any = {"font.size": 9}
 GREY: Any = {"color": "#b5b5b5", "linewidth": 0.8}
+MOST_GROUPS = 40  # that fit a printed page
 COVERAGE_LOOKS = ("C2-", "C3--", "C4-.")  # of the groups that the plot names, from the lowest
 
 
@@ -47,33 +50,40 @@ def group_lines(
     for i, curve in enumerate(curves):
         x, y = curve.to_numpy().T
         lines += axes.plot(x, y, looks[i], zorder=3) if i < len(looks) else axes.plot(x, y, **GREY)
-    shown = [*map(short, names[: len(lines)])]
-    for text in axes.legend(lines[: len(shown)], shown, frameon=False, fontsize=8, loc=loc).texts:
-        text.set_parse_math(False)
+    _legend(axes, lines[: len(names)], names[: len(lines)], fontsize=8, loc=loc)
 
 
-def groups(section: Section) -> Figure:
-    """Accuracy in each group, with its interval, from the worst down."""
-    main = main_rows(section.groups).sort_values("accuracy", kind="stable")
-    rows = section.groups[section.groups["grouping"] == main["grouping"].iloc[0]]
-    figure, axes = blank(1.2 + 0.27 * len(main))
-    systems = [system for system in rows["system"].unique() if system != DIFFERENCE]
-    for i, (system, style) in enumerate(zip(systems, STYLES, strict=False)):
-        own = rows.loc[main.index + i]
+def groups(section: Section, grouping: str | None = None) -> Figure:
+    """Accuracy in each group that is large enough, with its interval, from the worst down."""
+    main = section.rows(section.groups, section.audited[0], grouping)
+    judged = main[~main["small"]].sort_values("accuracy", kind="stable")
+    main, systems = judged[:MOST_GROUPS], section.systems
+    figure, axes = blank(1.2 + min(0.27 * len(main) * max(1, len(systems) / 2), 7.5))
+    for i, style in zip(range(len(systems)), cycle(STYLES)):
+        own = section.groups.loc[main.index + i]
         errors = (own["accuracy"] - own["accuracy_low"], own["accuracy_high"] - own["accuracy"])
-        heights = np.arange(len(own)) + 0.3 * (i - (len(systems) - 1) / 2)
+        heights = np.arange(len(own)) + 0.6 / len(systems) * (i - (len(systems) - 1) / 2)
         look: Any = style | {"linestyle": "", "markersize": 4, "elinewidth": 1.2}
-        axes.errorbar(own["accuracy"], heights, xerr=np.abs(errors), label=system, **look)
-    axes.axvline(section.summary["accuracy"].iloc[0], color="#555", linewidth=0.8, label="overall")
+        axes.errorbar(own["accuracy"], heights, xerr=np.abs(errors), **look)
+    overall = axes.axvline(section.summary["accuracy"].iloc[0], color="#555", linewidth=0.8)
     axes.set_yticks(range(len(main)), list(map(short, main["group"])), parse_math=False)
-    axes.set(xlabel="accuracy", ylim=(len(main) - 0.4, -0.6))
+    cut = f" (the lowest {len(main)} of {len(judged)})" * (len(judged) > len(main))
+    axes.set(xlabel=f"accuracy{cut}", ylim=(len(main) - 0.4, -0.6))
+    axes.set_ylabel(short(main["grouping"].iloc[0]), parse_math=False)
     axes.locator_params(axis="x", nbins=4)
-    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    names = [*systems, f"overall ({systems[0]})" if len(systems) > 1 else "overall"]
+    _legend(figure, [*axes.containers, overall], names, loc="outside upper right", ncols=3)
     return figure
 
 
+def _legend(owner: Axes | Figure, marks: Sequence[Any], names: Sequence[str], **look: Any) -> None:
+    """Names are users' text, so they are never read as mathematics."""
+    for text in owner.legend(marks, [*map(short, names)], frameon=False, **look).texts:
+        text.set_parse_math(False)
+
+
 def _by_system(rows: pd.DataFrame) -> Iterator[tuple[Any, dict[str, Any]]]:
-    return zip(rows.groupby("system", sort=False), STYLES, strict=False)
+    return zip(rows.groupby("system", sort=False), cycle(STYLES))
 
 
 def against_rate(metric: str, name: str, section: Section) -> Figure:
@@ -81,7 +91,7 @@ def against_rate(metric: str, name: str, section: Section) -> Figure:
     for (system, own), style in _by_system(section.curves):
         axes.plot(own["rate"], own[metric], label=system, markersize=2.5, **style)
     axes.set(xlabel="share of images accepted", ylabel=name)
-    axes.legend(frameon=False)
+    _legend(axes, axes.lines, [str(line.get_label()) for line in axes.lines])
     return figure
 
 
@@ -108,7 +118,7 @@ def reliability(section: Section) -> Figure:
         look = {"color": style["color"], "marker": style["marker"], "alpha": 0.7}
         axes.scatter(own["confidence"], own["accuracy"], sizes, **look)
     axes.set(xlabel="confidence (larger marks hold more images)", ylabel="accuracy")
-    axes.legend(frameon=False)
+    _legend(axes, axes.lines, [str(line.get_label()) for line in axes.lines])
     return figure
 
 
@@ -124,7 +134,10 @@ PLOTS: dict[str, Callable[[Section], Figure]] = {
 
 def available(section: Section) -> list[str]:
     """The plots that the section has data for."""
-    grouped, ranked = len(main_rows(section.groups)) > 1, not section.curves.empty
+    grouped, ranked = (
+        len(section.rows(section.groups, section.systems[0])) > 1,
+        len(section.curves) > 0,
+    )
     has = {
         "groups": grouped,
         "accuracy": ranked,
@@ -136,10 +149,11 @@ def available(section: Section) -> list[str]:
     return [name for name in PLOTS if has[name]]
 
 
-def plot(section: Section, name: str) -> Figure:
+def plot(section: Section, name: str, grouping: str | None = None) -> Figure:
+    """`grouping` is for the plot of groups."""
     if name not in available(section):
         raise ValueError(
             f"this report has no plot {name!r}: it has {', '.join(available(section))}"
         )
     with matplotlib.rc_context(FONT):
-        return PLOTS[name](section)
+        return groups(section, grouping) if grouping else PLOTS[name](section)

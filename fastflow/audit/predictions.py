@@ -1,26 +1,37 @@
 """`evaluate_predictions`: audits a table of any system's predictions."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fastflow.audit.groups import Groups
+from fastflow.audit.groups import MIN_IMAGES, Bands
+from fastflow.audit.provenance import digest, file_digest
 from fastflow.audit.report import Report
-from fastflow.audit.section import Auditor, named_sets
+from fastflow.audit.section import Auditor, Evidence, named_sets
 from fastflow.audit.tally import Predictions
-from fastflow.common.labels import find_classes, listed, match_labels, spelling
+from fastflow.common.labels import class_order, find_classes, listed, match_labels, spelling
 from fastflow.common.thresholds import COVERAGE
 from fastflow.inputs import splits
 from fastflow.inputs.cells import unescape
 from fastflow.inputs.locate import Endings, check_distinct, plain_path
 from fastflow.inputs.one_hot import from_one_hot
 from fastflow.inputs.splits import Split
-from fastflow.inputs.tables import IMAGE_COLUMNS, Table, column_key, is_text, read_table
+from fastflow.inputs.tables import (
+    FILE_COLUMNS,
+    IMAGE_COLUMNS,
+    SUFFIXES,
+    Table,
+    column_key,
+    is_text,
+    read_table,
+)
 
 MAX_CLASSES = 1000
 MAX_ROUNDED_AWAY = 0.1  # of a row's probabilities, however many there are
@@ -41,6 +52,9 @@ def evaluate_predictions(
     positive: str | None = None,
     coverage: float = COVERAGE,
     resamples: int = 1000,
+    bands: Bands | None = None,
+    min_images: int = MIN_IMAGES,
+    require: str | Sequence[str] = (),
 ) -> Report:
     """Audit a table with a predicted class, `p_<class>` columns or both.
 
@@ -56,9 +70,47 @@ def evaluate_predictions(
         file: The column of files in either table, or in both, if it has no usual name.
         encoding: Of the labels if they are text files, as `predict` always writes UTF-8.
         split: For labels that have a column of splits: by default test, or else val.
+        positive: By default the second of two classes, in sorted order.
+        bands, min_images, require: As for `evaluate`.
     """
-    auditor = Auditor(positive, coverage, resamples)
+    auditor = Auditor(positive, coverage, resamples, bands, min_images, require)
+    where: dict[str, Any] = {"file": file, "encoding": encoding, "split": split}
+    where |= {"prediction": prediction, "probability": probability}
+    sections = []
+    for evidence in read_evidence(predictions, data, auditor, label, groups, **where):
+        (system,) = evidence.systems.values()
+        if coverage != COVERAGE and (system.accepted is not None or system.score is None):
+            why = "says what is accepted" if system.accepted is not None else "has no probabilities"
+            raise ValueError(f"coverage has no effect, as the table of predictions {why}")
+        sections.append(auditor.section(evidence))
+    return Report(sections, {"resamples": resamples})
+
+
+def is_table(source: Any) -> bool:
+    """As against a model, or the folder of one."""
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, pd.DataFrame)
+    path = Path(source)
+    return path.is_file() or (path.suffix.lower() in SUFFIXES and not path.is_dir())
+
+
+def read_evidence(
+    predictions: Any,
+    data: Any,
+    auditor: Auditor,
+    label: str,
+    groups: str | Sequence[str],
+    *,
+    file: str | None,
+    encoding: str | None,
+    split: Split,
+    prediction: str | None,
+    probability: str | None,
+    with_files: bool = False,
+) -> Iterator[Evidence]:
+    """One for each data set."""
     names = [groups] if isinstance(groups, str) else list(groups)
+    auditor.check_columns(names)
     if file and data is None:
         raise ValueError("file= (--file) has no effect without a table of labels to join")
     sets = named_sets(predictions if data is None else data)
@@ -70,7 +122,7 @@ def evaluate_predictions(
     table = read_table(
         predictions, keys, encoding=None if for_labels else encoding, otherwise=spare
     )
-    sections, has_splits = [], False
+    has_splits, whole = False, file_digest(predictions)
     for name, source in sets.items():
         labels, notes = table, []
         if data is not None:
@@ -97,18 +149,20 @@ def evaluate_predictions(
             labels, answers = labels.select(rows), answers.select(rows)
         reader = _Reader(answers, label, taken, list(filter(None, truth)))
         classes, system = reader.read(prediction, probability, auditor)
-        if coverage != COVERAGE and (system.accepted is not None or system.score is None):
-            why = "says what is accepted" if system.accepted is not None else "has no probabilities"
-            raise ValueError(f"coverage has no effect, as {table.source} {why}")
-        predicted = next((key for key in names if spelling(key) == spelling(label)), label)
-        grouped = Groups({key: labels.column(key) for key in names}, len(rows), predicted)
-        sections.append(auditor.section(name, label, classes, {"predictions": system}, grouped))
-        sections[-1].notes.extend(notes + reader.notes)
+        grouped = auditor.groups({key: labels.column(key) for key in names}, len(rows), label)
+        notes += reader.notes
         if unlabelled := len(truth) - len(rows):
-            sections[-1].notes.append(f"{unlabelled} rows have no label and are left out.")
+            notes.append(f"{unlabelled} rows have no label and are left out.")
+        said = [own for own in (system.predicted, system.probs, system.accepted) if own is not None]
+        digests = {"File of predictions": whole} if whole else {f"Answers on {name}": digest(*said)}
+        if data is not None and (own := file_digest(source)):
+            digests[f"File {name}"] = own
+        columns = labels.find(*FILE_COLUMNS) if with_files and data is None else []
+        files = labels.files(columns[0]) if columns else None
+        systems = {"predictions": system}
+        yield Evidence(name, label, classes, systems, grouped, notes, digests, files=files)
     if split is not None and not has_splits:
         raise ValueError("split= (--split) has no effect without a column of splits")
-    return Report(sections, {"resamples": resamples})
 
 
 def _join(predictions: Table, labels: Table, file: str | None) -> list[int]:
@@ -116,9 +170,13 @@ def _join(predictions: Table, labels: Table, file: str | None) -> list[int]:
 
     def files(table: Table, other: Table) -> list[str]:
         theirs = file and other.find(file) and not table.find(file)
-        return [plain_path(unescape(cell)) for cell in table.files(None if theirs else file)]
+        return table.files(None if theirs else file)
 
     own, wanted = files(predictions, labels), files(labels, predictions)
+    exact = pd.Index(own, dtype=object)
+    if exact.is_unique and (found := exact.get_indexer(pd.Index(wanted, dtype=object))).min() >= 0:
+        return found.tolist()  # the usual case, where no name needs tidying
+    own, wanted = ([plain_path(unescape(cell)) for cell in cells] for cells in (own, wanted))
     if repeated := [name for name, count in Counter(own).items() if count > 1]:
         raise ValueError(f"{predictions.source} has several rows for {listed(repeated, 3)}")
     index = {name: row for row, name in enumerate(own)}
@@ -155,7 +213,9 @@ class _Reader:
             re.sub(r"(\\ |_)+", "[ _]+", re.escape(f"{self.prefix}p_")), re.IGNORECASE
         )
         # The class of each column of probabilities.
-        self.columns = {own: own[m.end() :] for own in self.free if (m := start.match(own))}
+        columns = {own: own[m.end() :] for own in self.free if (m := start.match(own))}
+        # Sorted, so that their order decides neither the positive class nor a tie.
+        self.columns = dict(sorted(columns.items(), key=lambda item: class_order(item[1])))
 
     def find(self, *names: str) -> str | None:
         keys = [column_key(self.prefix + name) for name in names]

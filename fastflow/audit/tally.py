@@ -3,7 +3,7 @@
 Sums add up, so a resample of the rows is one matrix product and a group is the sum of its parts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -45,6 +45,36 @@ class Predictions:
         return self.predicted == self.truth
 
     @cached_property
+    def flags(self) -> dict[str, np.ndarray]:
+        """For each metric that is a rate, the rows that count towards it."""
+        flags = {"accuracy": self.right}
+        if self.accepted is not None:
+            flags |= {"coverage": self.accepted, "accepted_accuracy": self.accepted & self.right}
+        if self.familiar is not None:
+            flags["unfamiliar"] = ~self.familiar
+            if self.accepted is not None:
+                flags["doubtful"] = self.familiar & ~self.accepted
+        if self.sets is not None:
+            flags["set_coverage"] = self.sets[np.arange(len(self.truth)), self.truth]
+        return flags
+
+    def among(self, indices: np.ndarray, classes: int) -> "Predictions":
+        """The same answers, with each class at its index among `classes`."""
+
+        def widen(columns: np.ndarray | None) -> np.ndarray | None:
+            if columns is None:
+                return None
+            wide = np.zeros((len(columns), classes), columns.dtype)
+            wide[:, indices] = columns
+            return wide
+
+        truth, predicted = indices[self.truth], indices[self.predicted]
+        probs, sets = widen(self.probs), widen(self.sets)
+        return replace(
+            self, truth=truth, predicted=predicted, classes=classes, probs=probs, sets=sets
+        )
+
+    @cached_property
     def counts(self) -> dict[str, tuple[np.ndarray | int, int, np.ndarray | None]]:
         """For each sum: the column that a row adds to, how many there are, and what it adds."""
         return {
@@ -59,12 +89,7 @@ class Predictions:
         if self.accepted is not None:
             terms["accepted"] = (0, 1, self.accepted)
             terms["accepted_right"] = (0, 1, self.accepted & self.right)
-        if self.familiar is not None:
-            terms["unfamiliar"] = (0, 1, ~self.familiar)
-            if self.accepted is not None:
-                terms["doubtful"] = (0, 1, self.familiar & ~self.accepted)
         if self.sets is not None:
-            terms["set_coverage"] = (0, 1, self.sets[np.arange(len(self.truth)), self.truth])
             terms["set_size"] = (0, 1, self.sets.sum(axis=1))
         if self.probs is not None:
             own = self.probs[np.arange(len(self.truth)), self.truth]
@@ -107,9 +132,8 @@ def scores(sums: Sums) -> Sums:
     count = sums["true"].sum(axis=-1)
     found = {"accuracy": ratio(sums["found"].sum(axis=-1), count)}
     if "accepted" in sums:
-        found["coverage"] = sums["accepted"][..., 0] / count
         found["accepted_accuracy"] = ratio(sums["accepted_right"], sums["accepted"])[..., 0]
-    means = ("unfamiliar", "doubtful", "set_coverage", "set_size", "nll", "brier")
+    means = ("set_size", "nll", "brier")
     found |= {name: sums[name][..., 0] / count for name in means if name in sums}
     if "gap" in sums:
         found["ece"] = np.abs(sums["gap"]).sum(axis=-1) / count

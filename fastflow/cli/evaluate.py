@@ -1,49 +1,81 @@
 """`fastflow evaluate`."""
 
 import warnings
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import fastflow
 from fastflow.cli import common
 from fastflow.cli.common import count
 
 SUMMARY = "report accuracy and fairness, with intervals"
+STATUS = {"fail": 4, "too little data": 5}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", help="a saved model's folder, or a table of any system's predictions")
     add("data", type=Path, nargs="*", help="labelled data sets; a table may hold its own labels")
+    add_audit_arguments(parser)
+    add("--thumbnails", type=count, metavar="N", help="show the most doubtful images")
+
+
+def add_audit_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--label", action="append", metavar="COLUMN", help="the true labels")
     add("--group", action="append", metavar="COLUMN", help="repeat it for their intersection too")
+    add("--bands", action="append", type=_bands, metavar="COLUMN=18,40", help="cut a numeric group")
+    add("--min-images", type=count, metavar="N", help="set smaller groups apart (default: 30)")
+    add("--require", action="append", metavar="TEXT", help="'opportunity gap at most 10 points'")
     add("--positive", action="append", metavar="CLASS", help="for parity and equal opportunity")
     add("--prediction", metavar="COLUMN", help="a table's predicted classes")
     add("--probability", metavar="COLUMN", help="a table's probability of --positive")
     add("--coverage", type=float, help="to accept with no threshold (default: 0.94)")
     add("--resamples", type=count, default=1000, help="for the intervals (default: 1000)")
-    add("--thumbnails", type=count, metavar="N", help="show the most doubtful images")
     add("--out", type=Path, metavar="FOLDER", help="where to write report.html and report.json")
     common.add_split_argument(parser, "test, or else val")
     common.add_sampling_arguments(parser, backends=True)
     common.add_input_arguments(parser)
 
 
-def run(args: Namespace) -> None:
-    from fastflow.audit.pages import check_destination
-    from fastflow.common.labels import label_columns
-    from fastflow.inputs.tables import SUFFIXES
+def _bands(text: str) -> tuple[str, list[float]]:
+    column, _, edges = text.rpartition("=")
+    with suppress(ValueError):
+        if column:
+            return column, [float(edge) for edge in edges.split(",")]
+    raise ArgumentTypeError(f"{text!r} is not a column and its edges, such as age=18,40,65")
 
+
+def audit_options(args: Namespace) -> dict[str, Any]:
     if not args.out:
         common.refuse_unused(args, "without --out", "overwrite")
-    source = Path(args.source)
-    shared = common.given(
-        args, "file", "encoding", "split", "coverage", "resamples", groups="group"
-    )
-    if source.is_file() or (source.suffix.lower() in SUFFIXES and not source.is_dir()):
+    if not args.group:
+        common.refuse_unused(args, "without --group", "min_images")
+    names = ("file", "encoding", "split", "coverage", "resamples", "min_images", "require")
+    return common.given(args, *names, groups="group") | {"bands": dict(args.bands or ())}
+
+
+def finish(args: Namespace, report: "fastflow.Report") -> int:
+    """Save and print the report, and return the exit status."""
+    if args.out:
+        report.save(args.out, overwrite=args.overwrite)
+    print(report)
+    if args.out:
+        print(f"\nwrote {args.out / 'report.html'} and report.json")
+    return STATUS.get(report.verdict or "", 0)
+
+
+def run(args: Namespace) -> int:
+    from fastflow.audit.pages import check_destination
+    from fastflow.audit.predictions import is_table
+    from fastflow.common.labels import label_columns
+
+    source, shared = Path(args.source), audit_options(args)
+    if is_table(source):
         for_a_model = ("thumbnails", "root", "device", *common.sampling_options(args))
         common.refuse_unused(args, "on a table of predictions", *for_a_model)
         if len(args.label or []) != 1 or len(args.positive or []) > 1:
@@ -60,7 +92,9 @@ def run(args: Namespace) -> None:
         common.refuse_unused(args, "on a model: it is for a table", "prediction", "probability")
         model = fastflow.load(args.source, device=common.pick_device(args))
         if args.out:
-            check_destination(args.out, args.overwrite, lambda: chain(model.files, _data(args)))
+            check_destination(
+                args.out, args.overwrite, lambda: chain(model.files, data_files(args))
+            )
         if args.positive:
             labels = args.label or list(model.attributes)
             if len(args.positive) != len(labels):
@@ -75,14 +109,10 @@ def run(args: Namespace) -> None:
         report = fastflow.evaluate(
             model, args.data, label=args.label, **shared, **common.sampling_options(args)
         )
-    if args.out:
-        report.save(args.out, overwrite=args.overwrite)
-    print(report)
-    if args.out:
-        print(f"\nwrote {args.out / 'report.html'} and report.json")
+    return finish(args, report)
 
 
-def _data(args: Namespace) -> Iterator[str | Path]:
+def data_files(args: Namespace) -> Iterator[str | Path]:
     """The data sets and their images. `evaluate` itself says what is wrong with them."""
     from fastflow.bulk.predict import list_files
 

@@ -23,6 +23,7 @@ COMMANDS = (
     "predict",
     "calibrate",
     "evaluate",
+    "compare",
     "trajectories",
     "quantize",
     "export",

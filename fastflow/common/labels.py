@@ -40,6 +40,11 @@ def spelling(text: str) -> Decimal | str:
     return number if number.is_finite() and "_" not in text else text  # Decimal reads 3_9 as 39
 
 
+def class_order(label: str) -> tuple[bool, Decimal | str]:
+    """A key that sorts numbers by value, and before words."""
+    return isinstance(key := spelling(label), str), key
+
+
 def find_classes(labels: Iterable[str]) -> list[str]:
     """The distinct labels in order, each under its most common spelling."""
     groups: dict[Decimal | str, list[str]] = {}
@@ -49,7 +54,7 @@ def find_classes(labels: Iterable[str]) -> list[str]:
     for group in groups.values():
         if len(group) > 1:
             warnings.warn(f"the labels {listed(group)} count as one class", stacklevel=2)
-    return [groups[key][0] for key in sorted(groups, key=lambda key: (isinstance(key, str), key))]
+    return sorted((group[0] for group in groups.values()), key=class_order)
 
 
 def match_labels(labels: Sequence[str], classes: Sequence[str]) -> list[int]:

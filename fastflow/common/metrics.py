@@ -55,11 +55,3 @@ def auroc(count: np.ndarray, right: np.ndarray) -> np.ndarray:
     wrong = count - right
     above = (wrong * (right.cumsum(axis=-1) - right / 2)).sum(axis=-1)
     return ratio(above, right.sum(axis=-1) * wrong.sum(axis=-1))
-
-
-def wilson(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% score interval of a proportion."""
-    z2 = ratio(1.959964**2, count)
-    with np.errstate(invalid="ignore"):
-        half = np.sqrt(z2 * share * (1 - share) + z2**2 / 4)
-        return (share + z2 / 2 - half) / (1 + z2), (share + z2 / 2 + half) / (1 + z2)

@@ -56,8 +56,9 @@ def evaluate(
         sides, names = side_groups(groups, pairs, len(matrix))
     chosen, notes = _methods(methods), []
     fold, fold_names = np.zeros(len(pairs), int), [EVERYONE]
+    identities = linked(pairs, same, len(matrix))
     if refit and folds is None:
-        first, second = deal(linked(pairs, same, len(matrix)), FOLDS, seed).take(pairs.T)
+        first, second = deal(identities, FOLDS, seed).take(pairs.T)
         kept = first == second
         if not kept.all():
             notes.append(
@@ -106,7 +107,8 @@ def evaluate(
     if not scores:
         raise ValueError(f"{listed(list(chosen))} need groups, each in at least two folds")
     group = np.where(sides[0] == sides[1], sides[0], len(names))
-    return VerificationReport(scores, same, group, [*names, MIXED], fold, fold_names, notes)
+    people = identities.take(pairs.T)
+    return VerificationReport(scores, same, group, [*names, MIXED], fold, fold_names, notes, people)
 
 
 def _methods(methods: Sequence[str] | Mapping[str, Calibrator] | None) -> Mapping[str, Calibrator]:

@@ -8,8 +8,10 @@ import pandas as pd
 
 from fastflow import __version__
 from fastflow.audit.pages import Document, records, render
+from fastflow.audit.provenance import digest, stamp
 from fastflow.common.labels import listed
 from fastflow.faircal.measures import BY_GROUP, MIXED, RATES, measure
+from fastflow.faircal.uncertainty import People
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,12 +29,20 @@ def percent(value: float) -> str:
     return "undefined" if np.isnan(value) else f"{100 * value:.2f}"
 
 
+def ends(row: Any, metric: str) -> str:
+    """A metric's interval, if it has one."""
+    low, high = row[f"{metric}_low"], row[f"{metric}_high"]
+    return "" if np.isnan(low) else f"{percent(low)} to {percent(high)}"
+
+
 def title(method: str) -> str:
     return METHOD_TITLES.get(method, method)
 
 
 class VerificationReport(Document):
     """DataFrames whose first column is `method`. What is undefined is NaN.
+
+    In `summary` and `groups`, a metric has its 95% interval in `<metric>_low` and `<metric>_high`.
 
     Attributes:
         summary: A row for each method, from the held-out probabilities of all folds together.
@@ -50,10 +60,17 @@ class VerificationReport(Document):
         fold: np.ndarray,
         fold_names: Sequence[str],
         notes: Sequence[str],
+        identities: np.ndarray | None = None,
     ) -> None:
+        """`identities` is [2, pairs]. Without it, no two pairs share a person."""
+        sides = np.tile(np.arange(len(same)), (2, 1)) if identities is None else identities
+        people: dict[int | None, People] = {None: People(sides)}
+        people |= {i: People(sides.compress(group == i, axis=1)) for i in np.unique(group).tolist()}
+        self.about = stamp() | {"pairs": digest(sides, same, group, fold)}
+        self.about["scores"] = {method: digest(own) for method, own in scores.items()}
         rows: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
         for method, own in scores.items():
-            summary, groups, curves = measure(own, same, group, group_names)
+            summary, groups, curves = measure(own, same, group, group_names, people)
             folds = [
                 {"fold": name} | measure(own[kept], same[kept], group[kept], group_names)[0]
                 for name, kept in ((name, fold == i) for i, name in enumerate(fold_names))
@@ -86,24 +103,29 @@ class VerificationReport(Document):
                 low, high = (
                     f"{percent(r['fpr@1%'])}% ({r['group']})" for r in (own.iloc[0], own.iloc[-1])
                 )
+                chance = "is more than" if row["fpr@1%_gap_low"] > 0 else "could be"
                 line += (
-                    f" The groups' rates run from {low} to {high}, and their mean calibration "
-                    f"error (KS) is {percent(row['ks_mean'])}%."
+                    f" The groups' rates run from {low} to {high}. That gap of "
+                    f"{percent(row['fpr@1%_gap'])} points ({ends(row, 'fpr@1%_gap')}) {chance} "
+                    f"chance. Their mean calibration error (KS) is {percent(row['ks_mean'])}%."
                 )
             lines.append(line)
         if not self.grouped:
             lines.append("There are no groups to compare, so this says nothing of fairness.")
         return lines
 
-    def headline(self) -> pd.DataFrame:
-        """The main figures as text, with a column for each method."""
+    def headline(self, intervals: bool = False) -> pd.DataFrame:
+        """The main figures as text, or else their intervals, with a column for each method."""
         names = {name: TITLES[name] for name in ("auroc", *(f"tpr@{at}" for at in RATES))}
         if self.grouped:
             names |= {f"{name}_mean": f"{TITLES[name]}, mean of groups" for name in BY_GROUP[:3]}
             names |= {f"{name}_std": f"{TITLES[name]}, STD" for name in BY_GROUP[3:]}
         else:
             names |= {name: TITLES[name] for name in BY_GROUP[:3]}
-        table = self.summary.set_index("method")[list(names)].map(percent).T
+        summary = self.summary.set_index("method")
+        table = summary[list(names)].map(percent).T
+        if intervals:
+            table[:] = [[ends(row, name) for _, row in summary.iterrows()] for name in names]
         return table.rename(index=names, columns=title).rename_axis(columns=None)
 
     def plot(self, method: str = "faircal") -> "Figure":
@@ -130,12 +152,17 @@ class VerificationReport(Document):
 
     def to_dict(self) -> dict[str, Any]:
         """What report.json holds."""
-        words = {"fastflow": __version__, "findings": self.findings(), "notes": self.notes}
+        words: dict[str, Any] = {
+            "fastflow": __version__,
+            "findings": self.findings(),
+            "notes": self.notes,
+        }
+        words["about"] = self.about
         return words | {name: records(getattr(self, name)) for name in TABLES}
 
     def to_html(self) -> str:
         names = {"percent": percent, "title": title, "titles": TITLES, "by_group": BY_GROUP}
-        return render(__package__, "report.html", report=self, **names)
+        return render(__package__, "report.html", report=self, ends=ends, **names)
 
     def __str__(self) -> str:
         return "\n".join([*self.findings(), *self.notes, "", self.headline().to_string()])

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fastflow.audit.groups import Groups
+from fastflow.audit.groups import MIN_IMAGES, Bands
+from fastflow.audit.provenance import digest, stamp
 from fastflow.audit.report import Report
-from fastflow.audit.section import Auditor, Section, named_sets
+from fastflow.audit.section import Auditor, Evidence, named_sets
 from fastflow.audit.tally import Predictions
 from fastflow.common.files import Location
 from fastflow.common.labels import Attributes, label_names, listed, spelling
@@ -41,11 +42,14 @@ def evaluate(
     positive: str | Mapping[str, str] | None = None,
     coverage: float = COVERAGE,
     resamples: int = 1000,
+    bands: Bands | None = None,
+    min_images: int = MIN_IMAGES,
+    require: str | Sequence[str] = (),
     thumbnails: int = 0,
     progress: bool = True,
     **options: Any,
 ) -> Report:
-    """Compare the head with the classifier's temperature-scaled softmax, overall and by group.
+    """Audit a model by group, beside its classifier's temperature-scaled softmax.
 
     Args:
         data: Labelled images as for `fit`, or (features, logits, labels). For several data sets,
@@ -56,14 +60,34 @@ def evaluate(
         positive: The class for parity and equal opportunity, or a dict of them by attribute. By
             default the second of two, or the worst of more.
         coverage: The share to accept, for a model that has no threshold.
+        bands: Where to cut numeric group columns, such as {"age": [18, 40, 65]}.
+        min_images: A smaller group is set apart, and left out of gaps and spreads.
+        require: Such as "opportunity gap at most 10 points". `report.verdict` has the result.
         thumbnails: How many of the most doubtful images to put in the report.
         options: For `sample`.
     """
-    auditor = Auditor(positive, coverage, resamples)
-    attributes = audited(model, label)
+    auditor = Auditor(positive, coverage, resamples, bands, min_images, require)
     where: dict[str, Any] = {"file": file, "root": root, "encoding": encoding, "split": split}
+    found, about = gather(model, data, auditor, label, groups, where, thumbnails, progress, options)
+    return Report([*map(auditor.section, found)], about | {"resamples": resamples})
+
+
+def gather(
+    model: Model,
+    data: Any,
+    auditor: Auditor,
+    label: str | Sequence[str] | None,
+    groups: GroupColumns,
+    where: Mapping[str, Any],
+    thumbnails: int,
+    progress: bool,
+    options: Mapping[str, Any],
+) -> tuple[list[Evidence], dict[str, Any]]:
+    """The answers for each data set and attribute, and how they were made."""
+    attributes, positive = audited(model, label), auditor.positive
     reader = Reader(attributes, label, group_columns(groups), **where)
     columns = reader.label
+    auditor.check_columns(group_columns(groups) or list(groups))
     if isinstance(positive, Mapping) and (unknown := sorted(positive.keys() - attributes)):
         raise ValueError(
             f"positive= names {listed(unknown)}, and the report is on {listed([*attributes])}"
@@ -81,8 +105,9 @@ def evaluate(
     if set(map(spelling, columns)) <= set(map(spelling, [*attributes, *map(str, groups)])):
         reader.unused.discard("label")
     reader.refuse_unused()
-    sections, job = [], Job(model, **options)
-    if coverage != COVERAGE and not isinstance(job.decision, str):
+    found, job = [], Job(model, **options)
+    weights = {f"Weights of the {part}": own for part, own in job.digests().items()}
+    if auditor.coverage != COVERAGE and not isinstance(job.decision, str):
         raise ValueError(
             "coverage has no effect, as the model's threshold decides what is accepted: the "
             "report's curves have every other coverage"
@@ -97,14 +122,14 @@ def evaluate(
                 raise ValueError(f"{name} has no label for {attribute!r}")
             systems = _systems(model, seen, result, attribute, rows, seen.labels[rows, i].numpy())
             known = {key: [own[row] for row in rows] for key, own in cells.items()}
-            predicted = next((key for key in known if spelling(key) == spelling(column)), column)
-            grouped = Groups(known, len(rows), predicted)
-            section = auditor.section(name, attribute, attributes[attribute], systems, grouped)
-            section.notes.extend(_notes(model, seen, len(rows)))
+            grouped = auditor.groups(known, len(rows), column)
+            notes = _notes(model, seen, len(rows))
             if isinstance(source, LabelledFiles) and source.splits:
-                section.notes.append(f"These images are the split {listed(source.splits)}.")
-            _add_thumbnails(section, model, seen, systems["head"], rows, thumbnails)
-            sections.append(section)
+                notes.append(f"These images are the split {listed(source.splits)}.")
+            digests = weights | {f"Images of {name}": digest(seen.digests.numpy())}
+            classes = attributes[attribute]
+            found.append(Evidence(name, attribute, classes, systems, grouped, notes, digests))
+            _add_thumbnails(found[-1], model, seen, systems["head"], rows, thumbnails)
     made = seen.runner.sign(result.provenance) if seen.runner else result.provenance
     about = {
         "method": model.method.name,
@@ -113,7 +138,7 @@ def evaluate(
         "precision": made.precision,
         **vars(made),
     }
-    return Report(sections, about | {"resamples": resamples})
+    return found, about | stamp("torch")
 
 
 def audited(model: Model, label: str | Sequence[str] | None) -> Attributes:
@@ -158,7 +183,12 @@ def _notes(model: Model, seen: Observed, labelled: int) -> list[str]:
 
 
 def _add_thumbnails(
-    section: Section, model: Model, seen: Observed, head: Predictions, rows: np.ndarray, count: int
+    evidence: Evidence,
+    model: Model,
+    seen: Observed,
+    head: Predictions,
+    rows: np.ndarray,
+    count: int,
 ) -> None:
     if count < 1:
         return
@@ -174,11 +204,11 @@ def _add_thumbnails(
         image = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         image.save(png := io.BytesIO(), "png")
-        section.thumbnails.append(
+        evidence.thumbnails.append(
             {
                 "png": base64.b64encode(png.getvalue()).decode(),
-                "truth": section.classes[head.truth[i]],
-                "predicted": section.classes[head.predicted[i]],
+                "truth": evidence.classes[head.truth[i]],
+                "predicted": evidence.classes[head.predicted[i]],
                 "confidence": head.confidence[i],
             }
         )

@@ -9,7 +9,7 @@ from sklearn import metrics as sklearn
 from fastflow import evaluate_predictions
 from fastflow.audit import bootstrap
 from fastflow.audit.groups import Groups
-from fastflow.audit.section import Auditor
+from fastflow.audit.section import Auditor, Evidence
 from fastflow.audit.tally import Predictions
 from fastflow.common.metrics import aurc, distinct_bins
 from tests.predictions import predictions
@@ -115,7 +115,7 @@ def test_intervals_are_as_wide_as_a_plain_bootstrap_of_rows(monkeypatch, bins):
         table.groupby("race").sample(frac=1, replace=True, random_state=i) for i in range(150)
     )
     spreads = pd.DataFrame(map(by_definition, resampled)).std()
-    for metric, spread in spreads.items():
+    for metric, spread in spreads.drop(["ece", "ks"]).items():
         assert row[f"{metric}_high"] - row[f"{metric}_low"] == pytest.approx(
             3.92 * spread, rel=0.25
         )
@@ -129,7 +129,7 @@ def test_differences_are_paired():
     systems = {"head": Predictions(truth, better, 2), "classifier": Predictions(truth, worse, 2)}
     rows = (
         Auditor()
-        .section("d", "a", "xy", systems, Groups({}, 4000, "a"))
+        .section(Evidence("d", "a", "xy", systems, Groups({}, 4000, "a")))
         .summary.set_index("system")
     )
     assert rows.accuracy_low["head"] < rows.accuracy_high["classifier"]
@@ -149,5 +149,33 @@ def test_rare_missing_and_one_sided_groups():
     rare = groups.loc["rare"]
     assert groups.images["(missing)"] == 18 and np.isnan(rare.true_positive_rate)
     assert rare.accuracy == 1 and rare.accuracy_low < 0.5
-    # The rare group is the best in every resample, so none went without it.
-    assert report.summary.max_group_accuracy_low[0] == 1 and 0 < report.summary.eod[0] < 0.6
+    assert list(groups.index[groups.small]) == ["rare", "(missing)"]
+    assert report.summary.max_group_accuracy[0] == groups.accuracy[~groups.small].max() < 1
+    assert "2 groups of under 30 images" in str(report) and "Too small to" in report.to_html()
+    everyone = audit(table[["race", "gender", "prediction"]], ["race"], min_images=1).summary
+    assert everyone.max_group_accuracy[0] == 1 and everyone.max_group_accuracy_low[0] < 0.95
+
+
+def test_rates_by_class_agree_with_scikit_learn():
+    table = predictions(900, 3)
+    rows = audit(table).by_class.query("group == 'r1'")
+    own = table[table.race == "r1"]
+    precision, recall, _, count = sklearn.precision_recall_fscore_support(
+        own.gender, own.prediction
+    )
+    negatives = sklearn.multilabel_confusion_matrix(own.gender, own.prediction)[:, 0]
+    expected = [precision, recall, count / len(own), negatives[:, 1] / negatives.sum(axis=1)]
+    found = rows[["precision", "true_positive_rate", "base_rate", "false_positive_rate"]]
+    np.testing.assert_allclose(found.T, expected)
+
+
+def test_one_number_has_one_interval():
+    report = audit(predictions(3000), ["race"])
+    summary, groups = report.summary.iloc[0], report.groups.sort_values("accuracy")
+    for end in ("", "_low", "_high"):
+        assert summary[f"min_group_accuracy{end}"] == groups[f"accuracy{end}"].iloc[0]
+        assert summary[f"max_group_accuracy{end}"] == groups[f"accuracy{end}"].iloc[-1]
+        recall = report.by_class[report.by_class["class"] == "c1"][f"true_positive_rate{end}"]
+        assert [*recall] == [
+            own[f"true_positive_rate{end}"] for own in (summary, *report.groups.iloc)
+        ]

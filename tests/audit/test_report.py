@@ -1,6 +1,7 @@
 """`evaluate`, tables of predictions, the report's files, and their commands."""
 
 import base64
+import hashlib
 import json
 import re
 
@@ -23,7 +24,7 @@ QUICK = {"resamples": 200, "progress": False}
 @pytest.mark.parametrize(
     "follow, words", [("head", "helped"), ("classifier", "hurt"), (None, "made no measurable")]
 )
-def test_the_report_opens_with_the_verdict(follow, words):
+def test_the_report_opens_with_who_is_served_worse_and_ends_with_the_head(follow, words):
     model = random_model((2,), 8) if follow else fastflow.Model.from_features(8, [0, 1])
     model.head.out.weight.detach().mul_(8)
     features, logits = random_inputs(model, 1500)
@@ -35,9 +36,9 @@ def test_the_report_opens_with_the_verdict(follow, words):
     group = np.arange(1500) % 3
     labels = torch.where(torch.tensor(group == 1) & (torch.rand(1500) < 0.3), 1 - labels, labels)
     report = fastflow.evaluate(model, (features, logits, labels), groups={"site": group}, **QUICK)
-    first, second = report.to_dict()["sections"][0]["findings"][:2]
-    assert first.startswith(f"The head {words}") and second.startswith("1 fares worst")
-    assert "whole interval is below" in second and first in str(report)
+    first, *_, last = report.to_dict()["sections"][0]["findings"]
+    assert first.startswith("By site, 1 of 3 groups is served worse. site = 1: ")
+    assert last.startswith(f"The head {words}") and "worst group" in last and last in str(report)
 
 
 def test_the_baseline_is_the_temperature_scaled_softmax():
@@ -151,3 +152,57 @@ def test_calibrate_predict_and_evaluate_from_the_command_line(photos, tmp_path, 
             direct[0]["summary"][0][metric], abs=1e-4
         )
     assert str(photos) not in (tmp_path / "a/report.html").read_text()
+
+
+def test_the_order_of_columns_decides_nothing():
+    table = predictions(300).drop(columns="prediction")
+    table.loc[:20, ["p_c0", "p_c1"]] = 0.5
+    first, second = (
+        fastflow.evaluate_predictions(own, label="gender", groups="race", resamples=5)
+        for own in (table, table.iloc[:, ::-1])
+    )
+    pd.testing.assert_frame_equal(first.summary, second.summary)
+    assert "The positive class, for the two gaps, is c1." in str(second)
+
+
+def test_a_rare_class_that_is_never_found_is_not_hidden():
+    table = pd.DataFrame({"y": ["sick"] * 10 + ["healthy"] * 990, "prediction": "healthy"})
+    text = str(fastflow.evaluate_predictions(table, label="y", resamples=5))
+    assert "Always answering healthy would get 99.0%" in text
+    assert "rarest class, sick, 0.0% (0.0 to 30.8) of 10 images" in text
+
+
+def test_it_says_what_was_audited(tmp_path):
+    predictions(50).to_csv(path := tmp_path / "p.csv")
+    report = fastflow.evaluate_predictions(path, label="gender", resamples=5)
+    facts = hashlib.sha256(path.read_bytes()).hexdigest(), report.about["date"], np.__version__
+    assert all(map(report.to_html().__contains__, facts))
+
+    def digests(model, *data):
+        return fastflow.evaluate(model, data, resamples=2).sections[0].digests
+
+    model = random_model((2,), 8)
+    features, logits = random_inputs(model, 20)
+    before = digests(model, features, logits, [0, 1] * 10)
+    changed = {
+        "Images of data": digests(model, features + 1, logits, [0, 1] * 10),
+        "Labels of": digests(model, features, logits, [1, 0] * 10),
+    }
+    model.head.out.weight.detach().add_(1)
+    changed["Weights of the head"] = digests(model, features, logits, [0, 1] * 10)
+    for what, after in changed.items():
+        assert [key[: len(what)] for key in before if before[key] != after[key]] == [what]
+
+
+def test_a_numeric_column_is_cut_into_bands(tmp_path, capsys):
+    table = predictions(8).assign(age=[3, 17.5, 18, "39,5", 40, 100, None, "NA"])
+    options = {"label": "gender", "groups": "age", "resamples": 5}
+    found = fastflow.evaluate_predictions(table, bands={"age": [18, 40]}, **options).groups
+    assert list(found.group) == ["under 18", "18 to under 40", "40 and over", "(missing)"]
+    assert set(found.images) == {2} and found.name[0] == "age = under 18"
+    for bands, message in (({"race": [1]}, "not among"), ({"age": [40, 18]}, "rising numbers")):
+        with pytest.raises(ValueError, match=message):
+            fastflow.evaluate_predictions(table, bands=bands, **options)
+    table.assign(age="20-29").to_csv(path := tmp_path / "p.csv")
+    assert run("evaluate", path, "--label", "gender", "--group", "age", "--bands", "age=18") == 1
+    assert "'20-29' is not a number" in capsys.readouterr().err
