@@ -55,10 +55,15 @@ def targets(device: str) -> dict[Cell, float | None]:
     return {Cell(): None} if device == "cpu" else {Cell(images=256): 1.6, Cell(): None}
 
 
-def random_classifier(name: str, size: int, unet: bool = True) -> fastflow.Model:
+def random_classifier(
+    name: str, size: int, unet: bool = True, crop: bool = False
+) -> fastflow.Model:
+    """Unless it is to `crop`, it takes pixels of its size as they are, which is what peers get."""
     torch.manual_seed(0)
     classifier = timm.create_model(name, num_classes=2).eval()
     preprocess = from_timm(classifier.pretrained_cfg, size)
+    if not crop:
+        preprocess = fastflow.Preprocess(size, preprocess.mean, preprocess.std)
     model = fastflow.Model(classifier, ["a", "b"], preprocess=preprocess)
     return randomise(model) if unet else model
 

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, help="default: 10,000 of a folder, or 600 photos")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
-    model = random_classifier("resnet18", 224).to(args.device)
+    model = random_classifier("resnet18", 224, crop=True).to(args.device)
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.folder or Path(temporary, "photos")

@@ -77,7 +77,7 @@ class FoldedHead(nn.Module):
 
     def forward(self, features, logits):
         conditioning = self.condition(features, logits)
-        x = self.start(len(features))
+        x = self.start(features.shape[0])
         y, net = x.clone(), None
         for i, fresh in enumerate(self.fresh):
             if fresh:

@@ -47,7 +47,7 @@ def throughput(graph: bytes, shape):
     """A request on each thread, of `shape`, for a batch of any multiple of it."""
     model = compiled(graph, shape, PERFORMANCE_HINT="THROUGHPUT")
     queue, answers = library().AsyncInferQueue(model, 2 * torch.get_num_threads()), {}
-    queue.set_callback(lambda request, i: answers.update({i: request.results.to_tuple()}))
+    queue.set_callback(lambda request, i: answers.update({i: list(request.results.values())}))
 
     def run(images):
         parts = images.split(shape[0])
