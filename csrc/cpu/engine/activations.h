@@ -17,9 +17,9 @@ INLINE Floats polynomial(Floats x, const float (&terms)[N]) {
 INLINE Floats power_of_two(Floats x) {
   x = at_least(x, splat(-126));
   const Ints n = round_to_int(x);
-  const Floats rest = polynomial(x - __builtin_convertvector(n, Floats),
-                                 {1.32647423e-3f, 9.67151798e-3f, 5.55073376e-2f, 0.24022242f,
-                                  0.693146978f, 1.0f});
+  const Floats rest =
+      polynomial(x - __builtin_convertvector(n, Floats),
+                 {1.32647423e-3f, 9.67151798e-3f, 5.55073376e-2f, 0.24022242f, 0.693146978f, 1.0f});
   return rest * Floats((Words(n) + 127) << 23);
 }
 
@@ -79,8 +79,8 @@ INLINE void with_activation(const Step& step, Body body) {
 struct Sink {
   float* out;
   Index stride;
-  const float* bias;                // or null
-  const float *before, *after;      // residuals, laid out as `out` is, or null
+  const float* bias;            // or null
+  const float *before, *after;  // residuals, laid out as `out` is, or null
   float low = -kInfinity, high = kInfinity;
   const Step* unfinished = nullptr;
 
@@ -100,6 +100,20 @@ struct Sink {
   INLINE void put(Index offset, Floats x, Index count) const {
     if (before) x += load(before + offset);
     store_some(out + offset, clamp(x, low, high), count);
+  }
+
+  // The same for one vector of each of some rows.
+  template <int R>
+  INLINE void put(Index offset, Floats (&x)[R], Index count) const {
+    if (before) {
+      UNROLL for (int r = 0; r < R; ++r) x[r] += load(before + offset + r * stride);
+    }
+    UNROLL for (int r = 0; r < R; ++r) x[r] = clamp(x[r], low, high);
+    if (count >= kLanes) {
+      UNROLL for (int r = 0; r < R; ++r) store(out + offset + r * stride, x[r]);
+    } else {
+      UNROLL for (int r = 0; r < R; ++r) store_some(out + offset + r * stride, x[r], count);
+    }
   }
 
   INLINE void finish(Index rows, Index columns) const {

@@ -50,8 +50,8 @@ struct Int16 {
   INLINE static Ints narrow(const Ints* x) {
 #if defined(__AVX512F__)
     const __m512i order = _mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0);
-    return Ints(_mm512_maskz_permutexvar_epi64(
-        -1, order, _mm512_packs_epi32(__m512i(x[0]), __m512i(x[1]))));
+    return Ints(_mm512_maskz_permutexvar_epi64(-1, order,
+                                               _mm512_packs_epi32(__m512i(x[0]), __m512i(x[1]))));
 #else
     return Ints(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])), 0xd8));
 #endif
@@ -120,12 +120,11 @@ INLINE Rows take_rows(float*& memory, Index count, Index depth) {
   return {reinterpret_cast<Word*>(start + 2 * scales), stride, start, start + scales};
 }
 
-// Rows of floats as operands. Row i goes to row i * spacing of `to`.
-template <class M>
-void encode(const float* from, Index stride, Index count, Index depth, const Rows& to,
-            Index spacing = 1) {
-  constexpr Index kRun = M::kPerWord * kLanes;
-  const Index whole = depth / kRun * kRun;
+// A row takes `Vectors` vectors, or any number for 0.
+template <class M, int Vectors>
+void encode_rows(const float* from, Index stride, Index count, Index depth, const Rows to,
+                 Index spacing) {
+  const Index vectors = Vectors ? Vectors : divide_up(depth, kLanes), last = (vectors - 1) * kLanes;
   for (Index first = 0; first < count; first += kLanes) {
     const Index rows = least(kLanes, count - first);
     typename M::Extent extents[kLanes];
@@ -134,36 +133,47 @@ void encode(const float* from, Index stride, Index count, Index depth, const Row
       const float* row[4];
       UNROLL for (int j = 0; j < 4; ++j) row[j] = from + (first + least(i + j, rows - 1)) * stride;
       typename M::Extent own[4];
-      for_vectors(depth, [&](Index k, Index some) INLINE_LAMBDA {
-        UNROLL for (int j = 0; j < 4; ++j) own[j].add(load_some(row[j] + k, some));
-      });
+      for (Index k = 0; k < last; k += kLanes) {
+        UNROLL for (int j = 0; j < 4; ++j) own[j].add(load(row[j] + k));
+      }
+      UNROLL for (int j = 0; j < 4; ++j) own[j].add(load_some(row[j] + last, depth - last));
       UNROLL for (int j = 0; j < 4; ++j) extents[i + j] = own[j];
     }
     Floats steps, floors;
     M::scales(extents, steps, floors);
     const Floats factors = 1 / steps, shifts = -floors * factors;
+    if (spacing == 1) store(to.steps + first, steps), store(to.floors + first, floors);
     for (Index i = 0; i < rows; ++i) {
       const float* row = from + (first + i) * stride;
       const Rows own = to.from((first + i) * spacing);
-      const Floats factor = splat(factors[i]), shift = splat(shifts[i]);
-      *own.steps = steps[i];
-      if (M::kPerWord == 4) *own.floors = floors[i];
-      Ints x[M::kPerWord];
-      for (Index k = 0; k < whole; k += kRun) {
-        UNROLL for (int j = 0; j < M::kPerWord; ++j) {
-          x[j] = round_to_int(load(row + k + j * kLanes) * factor + shift);
-        }
-        store(own.words + k / M::kPerWord, M::narrow(x));
-      }
-      if (whole == depth) continue;
+      const Floats factor = splat(factors[i]),
+                   shift = M::kPerWord == 4 ? splat(shifts[i]) : Floats{};
+      if (spacing > 1) *own.steps = steps[i];
+      if (spacing > 1 && M::kPerWord == 4) *own.floors = floors[i];
       // What lies past the depth meets zeros on the right.
-      UNROLL for (int j = 0; j < M::kPerWord; ++j) {
-        const Index k = whole + j * kLanes;
-        x[j] = k < depth ? round_to_int(load(row + k) * factor + shift) : Ints{};
-      }
-      store(own.words + whole / M::kPerWord, M::narrow(x));
+      const auto word = [&](Index v, Index some) INLINE_LAMBDA {
+        Ints x[M::kPerWord];
+        UNROLL for (int j = 0; j < M::kPerWord; ++j) {
+          x[j] = j < some ? round_to_int(load(row + (v + j) * kLanes) * factor + shift) : Ints{};
+        }
+        store(own.words + v / M::kPerWord * kLanes, M::narrow(x));
+      };
+      Index v = 0;
+      for (; v + M::kPerWord <= vectors; v += M::kPerWord) word(v, M::kPerWord);
+      if (v < vectors) word(v, vectors - v);
     }
   }
+}
+
+// Rows of floats as operands. Row i goes to row i * spacing of `to`.
+template <class M>
+void encode(const float* from, Index stride, Index count, Index depth, const Rows& to,
+            Index spacing = 1) {
+  constexpr int kUnrolled = 10;  // beyond it, the loops' own cost no longer shows
+  if (depth > kUnrolled * kLanes) return encode_rows<M, 0>(from, stride, count, depth, to, spacing);
+  with_fixed<kUnrolled>(divide_up(depth, kLanes), [&](auto vectors) {
+    encode_rows<M, vectors.value>(from, stride, count, depth, to, spacing);
+  });
 }
 
 // Rows of floats as they are, or else encoded in `room`.

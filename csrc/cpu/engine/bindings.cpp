@@ -54,8 +54,12 @@ const T* data_of(py::handle array) {
 
 View view_of(py::handle given) {
   if (given.is_none()) return {};
-  View view = {data_of<float>(given.attr("constant")), field<Index>(given, "offset"),
-               field<Index>(given, "place"), field<Index>(given, "size"), {}, true};
+  View view = {data_of<float>(given.attr("constant")),
+               field<Index>(given, "offset"),
+               field<Index>(given, "place"),
+               field<Index>(given, "size"),
+               {},
+               true};
   copy_field(given, "strides", view.strides);
   return view;
 }
@@ -98,7 +102,7 @@ std::unique_ptr<Network> make(const std::string& isa, const py::list& steps,
 }
 
 py::tuple run(const Network& network, const py::array& pixels, const Dense<float>& affine,
-             int threads, Dense<float> memory) {
+              int threads, Dense<float> memory) {
   const bool bytes = py::array_t<std::uint8_t>::check_(pixels);
   const int* sizes = network.steps()[0].sizes + kAxes - 3;
   require(bytes || py::array_t<float>::check_(pixels), "the pixels must be uint8 or float32");
@@ -108,7 +112,11 @@ py::tuple run(const Network& network, const py::array& pixels, const Dense<float
   require(threads > 0 && memory.size() >= network.memory_floats(threads, pixels.shape(0)),
           "there must be a thread, and memory for each");
   Call call = {{pixels.data(), {}, bytes, affine.data(), affine.data() + sizes[2]},
-               pixels.strides(0), pixels.shape(0), {}, threads, memory.mutable_data()};
+               pixels.strides(0),
+               pixels.shape(0),
+               {},
+               threads,
+               memory.mutable_data()};
   for (int i = 0; i < 3; ++i) call.pixels.strides[i] = pixels.strides(i + 1) / pixels.itemsize();
   py::list outputs;
   for (const auto& output : network.outputs()) {

@@ -101,7 +101,8 @@ void Network::run(const Call& call) const {
     const FlushDenormals flush;
     for (Index first = dealt; first < call.images; first += layout_.group) {
       const int group = int(std::min<Index>(layout_.group, call.images - first));
-      run_group(call, first, {memory, group, 0, 0, thread, threads, call.memory + thread * scratch_});
+      run_group(call, first,
+                {memory, group, 0, 0, thread, threads, call.memory + thread * scratch_});
     }
   });
 }

@@ -22,7 +22,8 @@ template <class M, int R, int V>
 __attribute__((noinline)) void multiply_group(const Rows& rows, const Panel& panel,
                                               const Sink& given, const Word* ahead) {
   typename M::Sum sums[R][V];
-  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = typename M::Sum{};
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] =
+      typename M::Sum{};
   // Large maps lie in L3, and the products hide the wait for them.
   const float* residual = given.before ? given.before : given.after;
   const auto fetch = [&](const float* map) INLINE_LAMBDA {
@@ -52,10 +53,9 @@ __attribute__((noinline)) void multiply_group(const Rows& rows, const Panel& pan
   UNROLL for (int v = 0; v < V; ++v) {
     const Floats steps = load(panel.steps + v * kLanes), total = load(panel.sums + v * kLanes);
     const Floats bias = sink.bias_at(v * kLanes);
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Floats x = M::value(sums[r][v], own, r, steps, total, bias);
-      sink.put(r * sink.stride + v * kLanes, x, v < V - 1 ? kLanes : last);
-    }
+    Floats x[R];
+    UNROLL for (int r = 0; r < R; ++r) x[r] = M::value(sums[r][v], own, r, steps, total, bias);
+    sink.put(v * kLanes, x, v < V - 1 ? kLanes : last);
   }
 }
 
@@ -66,6 +66,7 @@ void multiply(const Rows& rows, Index count, const Packed& right, Range panels, 
   const Index words = words_of<M>(right.depth), padded = round_up(right.columns, kLanes);
   const float* steps = reinterpret_cast<const float*>(right.data + padded * words);
   const Index groups = divide_up(count, kGroupRows), small = count / groups;
+  const Index larger = count - small * groups;
   for (Index index = panels.first; index < panels.last; ++index) {
     const Index column = index * kPanel;
     const Panel panel = {right.data + column * words, steps + column, steps + padded + column,
@@ -73,9 +74,10 @@ void multiply(const Rows& rows, Index count, const Packed& right, Range panels, 
     const Word* coming = index + 1 < panels.last ? panel.data + kPanel * words : next;
     with_fixed<kPanelVectors>(divide_up(panel.columns, kLanes), [&](auto vectors) INLINE_LAMBDA {
       for (Index group = 0, first = 0; group < groups; ++group) {
-        const Index size = small + (group < count - small * groups);
+        const Index size = small + (group < larger);
         const Sink own = sink.at(first, column);
-        const Word* ahead = coming && group < kPanel / 16 ? coming + 16 * group * words : panel.data;
+        const Word* ahead =
+            coming && group < kPanel / 16 ? coming + 16 * group * words : panel.data;
         with_fixed<kGroupRows>(size, [&](auto fixed) INLINE_LAMBDA {
           multiply_group<M, fixed.value, vectors.value>(rows.from(first), panel, own, ahead);
         });
@@ -107,6 +109,17 @@ INLINE bool is_matrix(const Step& step, const Task& task) {
          (task.images == 1 || step.x.size == step.height * line);
 }
 
+INLINE void copy_runs(const float* from, Index from_stride, float* to, Index stride, Index count,
+                      Index size) {
+  const auto copy = [&](Index vectors) INLINE_LAMBDA {
+    for (Index i = 0; i < count; ++i, from += from_stride, to += stride) {
+      for (Index k = 0; k < vectors * kLanes; k += kLanes) store(to + k, load(from + k));
+    }
+  };
+  // A stem's runs are so short that their loop would take longer than they do.
+  size <= kLanes ? copy(1) : size <= 2 * kLanes ? copy(2) : copy(divide_up(size, kLanes));
+}
+
 // Each output pixel's window as a row, times the gate `y` if there is one. It writes up to a vector
 // past each.
 inline void gather(const Step& step, const Task& task, Range rows, float* to, Index stride) {
@@ -124,14 +137,17 @@ inline void gather(const Step& step, const Task& task, Range rows, float* to, In
     const bool between = top >= 0 && top + (down - 1) * line_gap < height;
     for (const Index end = least(rows.last, (whole + 1) * columns_of(step)); row < end;
          ++row, to += stride, left += step.stride[1]) {
-      float* part = to;
       if (joined && between && left >= 0 && left + across <= width) {
-        const float* from = x + top * line + left * pixel;
-        for (Index i = 0; i < down; ++i, from += line_gap * line, part += across * depth) {
-          for (Index k = 0; k < across * depth; k += kLanes) store(part + k, load(from + k));
+        const Index count = least(end - row, (width - across - left) / step.stride[1] + 1);
+        const Index run = across * depth, ahead = step.stride[1] * pixel;
+        for (Index i = 0; i < down; ++i) {
+          const float* from = x + (top + i * line_gap) * line + left * pixel;
+          copy_runs(from, ahead, to + i * run, stride, count, run);
         }
+        row += count - 1, to += (count - 1) * stride, left += (count - 1) * step.stride[1];
         continue;
       }
+      float* part = to;
       for (Index y = top; y < top + down * line_gap; y += line_gap) {
         for (Index at = left; at < left + across * gap; at += gap, part += depth) {
           if (y < 0 || y >= height || at < 0 || at >= width) {

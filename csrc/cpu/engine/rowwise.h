@@ -108,7 +108,7 @@ template <class T>
 INLINE void read_line(const T* __restrict from, Index plane, Index pixel, Index channels,
                       Index width, const Pixels& in, float* __restrict out) {
   const auto each = [&](Index plane, Index pixel, Index channels) INLINE_LAMBDA {
-    const float *__restrict gain = in.gain, *__restrict bias = in.bias;
+    const float* __restrict gain = in.gain, * __restrict bias = in.bias;
     for (Index at = 0; at < width; ++at) {
       for (Index c = 0; c < channels; ++c) {
         out[at * channels + c] = float(from[c * plane + at * pixel]) * gain[c] + bias[c];

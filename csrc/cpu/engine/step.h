@@ -12,7 +12,17 @@ using Index = std::int64_t;
 
 constexpr int kAxes = 6;
 
-enum class Kind { kConvolution, kWinograd, kMatmul, kDepthwise, kMax, kMean, kMap, kNorm, kSoftmax };
+enum class Kind {
+  kConvolution,
+  kWinograd,
+  kMatmul,
+  kDepthwise,
+  kMax,
+  kMean,
+  kMap,
+  kNorm,
+  kSoftmax
+};
 enum class Math { kFloat32, kInt16, kInt8 };
 // kClamp is also none and ReLU.
 enum class Activation {
@@ -50,8 +60,8 @@ struct Step {
   Kind kind;
   Math math;
   View out, x, y, z;
-  int sizes[kAxes];           // of `out`, innermost last
-  int height, width, depth;   // of `x`
+  int sizes[kAxes];          // of `out`, innermost last
+  int height, width, depth;  // of `x`
   int window[2], stride[2], padding[2], dilation[2];
   const Word* weights;
   const float *gain, *bias;

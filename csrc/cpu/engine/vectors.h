@@ -28,8 +28,9 @@ INLINE Index most(Index a, Index b) { return a < b ? b : a; }
 INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
-// A step's arrays are followed by a vector of memory that may be read, so a plain load needs no mask.
-// load_some gives zeros past `count`, which is positive. at_most keeps a NaN, as at_least does.
+// A step's arrays are followed by a vector of memory that may be read, so a plain load needs no
+// mask. load_some gives zeros past `count`, which is positive. at_most keeps a NaN, as at_least
+// does.
 #if defined(__AVX512F__)
 
 INLINE __mmask16 first_lanes(Index count) { return count < 16 ? (1u << count) - 1 : 0xffff; }

@@ -82,7 +82,8 @@ void transform_output(const Step& step, Corner corner, const float* products, In
   constexpr int kSide = Tile + 2;
   const Index width = columns_of(step), height = lines_of(step);
   const Sink sink = whole.at((corner.image * height + corner.line) * width + corner.column, 0);
-  const Index lines = least(Tile, height - corner.line), columns = least(Tile, width - corner.column);
+  const Index lines = least(Tile, height - corner.line),
+              columns = least(Tile, width - corner.column);
   for (Index k = 0; k < channels; k += kLanes) {
     Floats halfway[kSide][Tile], m[kSide], y[Tile];
     UNROLL for (int j = 0; j < kSide; ++j) {
@@ -142,7 +143,8 @@ Index winograd(const Step& step, const Task* task) {
         const Word* next = point + 1 < kPoints ? weights + matrix + column * words
                                                : step.weights + (column + kPanel) * words;
         // `multiply` moves on by the panel's first column.
-        const Sink into = {products + point * kPanel - column, kProducts, nullptr, nullptr, nullptr};
+        const Sink into = {products + point * kPanel - column, kProducts, nullptr, nullptr,
+                           nullptr};
         multiply<M>(points.from(point * spacing), some.size(), {weights, int(depth), int(columns)},
                     {panel, panel + 1}, into, next);
       }
