@@ -19,6 +19,7 @@ from bench.measure import ROUNDS, repeat, timed
 from bench.tables import markdown
 from fastflow.classifier.preprocessing import from_timm
 from fastflow.engines.base import probes
+from fastflow.engines.costs import LEAST_IMAGES
 from tests.heads import randomise
 
 # For torch and our kernels, for oneDNN in torch and in OpenVINO, and for MKL.
@@ -116,6 +117,8 @@ def ours(model, cell, images, backend):
     if cell.images < 4 or images.is_cuda:
         fastflow.optimize(model, backend=backend)
     eager = next(calls for calls in range(100) if (result := run(images)).engine != "torch")
+    for _ in range(LEAST_IMAGES * 2 * (result.reruns > 0)):  # until those have an engine too
+        run(images)
     assert result.unet == cell.unet, "the peers run the same head"
     row = {"engine": result.engine, "backend": result.backend, "eager_calls": eager}
     row |= {"precision": result.classifier_precision, "reruns": result.reruns}
