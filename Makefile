@@ -28,8 +28,8 @@ test-sanitized: setup
 	  -p tests.builds --extension $(SANITIZED)/fastflow/_cpu.*.so \
 	  tests/backends/test_backends.py tests/backends/test_cpu_extension.py tests/backends/test_skip.py \
 	  tests/backends/test_multirate.py tests/sampler/test_endurance.py tests/faircal/test_faircal_kernels.py \
-	  tests/inputs/test_resize.py \
-	  -k '(resize or cpu- or threads or extension or 4000-cpu or faircal) and not heun_reproduces and not flat_memory'
+	  tests/inputs/test_resize.py tests/engines/test_native.py \
+	  -k '(native or resize or cpu- or threads or extension or 4000-cpu or faircal) and not heun_reproduces and not flat_memory'
 
 # Needs g++-aarch64-linux-gnu and qemu-user. It leaves out the tests with thousands of draws.
 test-neon: setup build/neon

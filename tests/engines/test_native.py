@@ -1,6 +1,9 @@
 """The C++ kernels against torch, on each instruction set and in each precision."""
 
 import math
+import os
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -253,3 +256,14 @@ def test_callers_on_several_threads_each_have_their_own_memory():
 def test_what_has_no_kernel_is_named(function, name):
     with pytest.raises(Unfit, match=f"operator .*{name}"):
         program_of(function, (20, 7, 9))
+
+
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitized build keeps nothing there")
+def test_a_products_sums_stay_in_registers():
+    """A small change of the source has made the compiler spill them, at half the speed."""
+    command = ["objdump", "-d", "-C", "--no-show-raw-insn", cpu._cpu.__file__]
+    functions = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    named = (body for body in functions.split("\n\n") if "multiply_group<" in body.split("\n")[0])
+    bodies = [body for body in named if "6, 4>" in body.split("\n")[0]]
+    assert len(bodies) >= 5
+    assert not any(re.search(r"%zmm\d+,.*\(%r[sb]p\)", body) for body in bodies)
