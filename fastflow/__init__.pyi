@@ -24,6 +24,8 @@ from .model.backbones import create_model as create_model
 from .model.model import Model as Model
 from .model.model import load as load
 from .sampler.result import Result as Result
+from .training.balancing.balance import balance as balance
+from .training.balancing.report import BalanceReport as BalanceReport
 from .training.fit import fit as fit
 from .training.fit import fit_features as fit_features
 from .training.validation import FitReport as FitReport

@@ -28,7 +28,7 @@ def add_audit_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--label", action="append", metavar="COLUMN", help="the true labels")
     add("--group", action="append", metavar="COLUMN", help="repeat it for their intersection too")
-    add("--bands", action="append", type=_bands, metavar="COLUMN=18,40", help="cut a numeric group")
+    add_bands_argument(parser)
     add("--min-images", type=count, metavar="N", help="set smaller groups apart (default: 30)")
     add("--require", action="append", metavar="TEXT", help="'opportunity gap at most 10 points'")
     add("--positive", action="append", metavar="CLASS", help="for parity and equal opportunity")
@@ -40,6 +40,11 @@ def add_audit_arguments(parser: ArgumentParser) -> None:
     common.add_split_argument(parser, "test, or else val")
     common.add_sampling_arguments(parser, backends=True)
     common.add_input_arguments(parser)
+
+
+def add_bands_argument(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--bands", action="append", type=_bands, metavar="COLUMN=18,40", help="cut a numeric group")
 
 
 def _bands(text: str) -> tuple[str, list[float]]:

@@ -24,6 +24,7 @@ COMMANDS = (
     "calibrate",
     "evaluate",
     "compare",
+    "balance",
     "trajectories",
     "quantize",
     "export",

@@ -75,6 +75,11 @@ class Head(nn.Module):
         """What the reader is and reads, in words."""
         return None if self.reader is None else self.reader.extra_repr()
 
+    @property
+    def balanced(self) -> dict[str, Any]:
+        """What `balance` did to the reader, by attribute."""
+        return {} if self.reader is None else self.reader.balanced
+
     def blank(self) -> "Head":
         """An untrained head with this one's temperature."""
         head = Head(self.feature_width, self.space, self.method, self.conditioning)

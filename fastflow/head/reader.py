@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +69,7 @@ class Reader(nn.Module):
     def __init__(self, features: int, taps: Sequence[Tap], outputs: int, hidden: int = 0) -> None:
         super().__init__()
         self.taps, self.hidden = tuple(taps), hidden
+        self.balanced: dict[str, Any] = {}  # what `balance` did, by attribute
         self.width = features + sum(tap.width for tap in taps)
         sizes = [self.width, *[hidden] * bool(hidden), outputs]
         with torch.inference_mode(False), torch.device("cpu"):
@@ -83,11 +84,7 @@ class Reader(nn.Module):
     @classmethod
     def shaped_for(cls, state: Mapping[str, Tensor], features: int, outputs: int) -> "Reader":
         """One that can load `state`, and is no larger."""
-        try:
-            text = bytes(state["_extra_state"].float().round().long().tolist())
-            taps = [Tap(*fields) for fields in json.loads(text)]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"the reader's list of taps is damaged: {error}") from error
+        taps, _ = _read_extra_state(state["_extra_state"])
         for tap in taps:
             typed = list(map(type, tap)) == [str, int, str, int, int, int]
             if not (typed and tap.axes in AXES and tap.channels > 0 and {*tap[4:]} <= {*GRIDS}):
@@ -118,15 +115,26 @@ class Reader(nn.Module):
         return self.mean[start : start + tap.width]
 
     def get_extra_state(self) -> Tensor:
-        """The taps. They are no buffer, since a moving average would blur their bytes."""
-        return torch.tensor([*json.dumps(self.taps).encode()], dtype=torch.uint8, device="cpu")
+        """The taps, then any record of balancing. In a buffer, a moving average would blur them."""
+        text = json.dumps([*self.taps, *[self.balanced] * bool(self.balanced)])
+        return torch.tensor([*text.encode()], dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """The head has read it by now, to give this reader its shape."""
+        """The head has read the taps by now, to give this reader its shape."""
+        _, self.balanced = _read_extra_state(state)
 
     def extra_repr(self) -> str:
         kind = f"an MLP with {self.hidden} hidden units" if self.hidden else "linear"
         return f"{kind}, on {', '.join(['the features', *map(str, self.taps)])}"
+
+
+def _read_extra_state(state: Tensor) -> tuple[list[Tap], dict[str, Any]]:
+    try:
+        items = list(json.loads(bytes(state.float().round().long().tolist())))
+        balanced = items.pop() if items and isinstance(items[-1], dict) else {}
+        return [Tap(*fields) for fields in items], balanced
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the reader's list of taps is damaged: {error}") from error
 
 
 def run_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:

@@ -124,6 +124,8 @@ def gather(
             known = {key: [own[row] for row in rows] for key, own in cells.items()}
             grouped = auditor.groups(known, len(rows), column)
             notes = _notes(model, seen, len(rows))
+            if attribute in model.head.balanced:
+                notes.append("The head was balanced, which trades accuracy for its worst cell's.")
             if isinstance(source, LabelledFiles) and source.splits:
                 notes.append(f"These images are the split {listed(source.splits)}.")
             digests = weights | {f"Images of {name}": digest(seen.digests.numpy())}

@@ -51,6 +51,7 @@ def card(config: dict[str, Any]) -> bytes:
             for key in ("method", "anchored", "reader", "feature_width", "preprocess")
         },
         "classes": {each["name"]: _shortened(each["classes"]) for each in config["attributes"]},
+        "balanced": config["balanced"],
         "rejection": calibration and {key: calibration[key] for key in ("score", "target")},
     }
     # As JSON no name can start a line, so none can end the code block and become markup.

@@ -249,6 +249,7 @@ class Model(nn.Module):
             "default_solver": self.default_solver,
             "taps": self.taps,
             "reader": self.head.reading,
+            "balanced": self.head.balanced or None,
             "feature_width": self.head.feature_width,
             "classifier": recipe,
             "readout": {

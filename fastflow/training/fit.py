@@ -123,7 +123,7 @@ def fit(
     stages = (first, second) if train_classifier or linear_probe else (second,)
     if isinstance(model.taps, list):
         taps_of(model, val)  # a layer that cannot be tapped should not wait for the training
-    taps = model.taps
+    taps, balanced = model.taps, model.head.balanced
     if any(predates_the_reader(stage.checkpoint) for stage in stages):
         model.taps = None  # so that the run ends as it began
     try:
@@ -132,6 +132,7 @@ def fit(
         )
     finally:
         model.taps = taps
+    _warn_if_unbalanced(model, balanced)
     if second.checkpoint and not checkpoint_dir and parallel.is_main():
         for stage in stages:
             Path(stage.checkpoint or "").unlink(missing_ok=True)
@@ -160,7 +161,15 @@ def fit_features(
         raise ValueError(f"{name} has no effect {why}")
     sets = _from_arrays(model, "train", train), _from_arrays(model, "val", val)
     check_held_out(model, sets[0].digests, sets[1].digests)
-    return train_head(model, *sets, settings, all_taps=True)
+    balanced = model.head.balanced
+    report = train_head(model, *sets, settings, all_taps=True)
+    _warn_if_unbalanced(model, balanced)
+    return report
+
+
+def _warn_if_unbalanced(model: Model, balanced: dict[str, Any]) -> None:
+    if balanced and not model.head.balanced:
+        warnings.warn("fit has replaced the balanced reader: balance again", stacklevel=1)
 
 
 def _run_stages(

@@ -42,10 +42,10 @@ def fit_temperature(head: Head, data: EncodedSet) -> None:
     weights = data.shares() if data.weights is None else data.weights
     parts = head.visible(data.logits[0]).cpu().double().split(head.space.sizes, dim=1)
     for i, (z, y) in enumerate(zip(parts, data.labels.T, strict=True)):
-        head.temperature[i] = _best_temperature(z[y >= 0], y[y >= 0], weights[y >= 0, None])
+        head.temperature[i] = best_temperature(z[y >= 0], y[y >= 0], weights[y >= 0, None])
 
 
-def _best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
+def best_temperature(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
     smoothing = smoothing_for(len(labels))
     possible = logits.isfinite()
     logits = torch.where(possible, logits, -1e12)

@@ -22,6 +22,7 @@ WRITERS = {
     "evaluate answers.csv --label colour --resamples 2 --out o": "o/report.json",
     "calibrate model val.csv --coverage 0.5 --out o": "o/config.json",
     "quantize model val.csv --out o": "o/config.json",
+    "balance model val.csv --group colour --out o": "o/config.json",
     "export model --head-only --out o.onnx": "o.onnx",
     "trajectories model --image val/red/1.png --out o.png": "o.png",
     "faircal fit faces.npy pairs.csv --out o": "o",

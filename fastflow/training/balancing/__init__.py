@@ -1,0 +1,1 @@
+"""`balance`: corrects the reader so that each class in each group counts alike."""
