@@ -1,4 +1,4 @@
-"""What each part of the head adds, and the paper's tables 4 to 6. Run it again to resume."""
+"""What each part of the head adds, the paper's tables, and its rivals. Run it again to resume."""
 
 import argparse
 import tarfile
@@ -9,7 +9,7 @@ import torch
 from bench.study.runs import SCALES, Seed
 from bench.study.tasks import TASKS
 
-PARTS = ("ladder", "paper")
+PARTS = ("ladder", "paper", "rivals")
 
 
 def main() -> None:
@@ -36,11 +36,11 @@ def main() -> None:
     task = TASKS[args.task](data)
     for seed in range(args.seeds) if args.seed is None else [args.seed]:
         runs = Seed(task, out, SCALES[scale], seed, device)
-        (runs.run_ladder if args.part == "ladder" else runs.run_paper)()
+        getattr(runs, f"run_{args.part}")()
     if args.seed is None:
-        from bench.study.report import ladder_report, paper_report
+        from bench.study.report import REPORTS
 
-        report = ladder_report if args.part == "ladder" else paper_report
+        report = REPORTS[args.part]
         (out / f"{args.part}.md").write_text(text := report(task, out, SCALES[scale], args.seeds))
         print(text)
 

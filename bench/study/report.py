@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.study.ladder import STEPS
+from bench.study.rivals import RIVALS
 from bench.study.runs import FROZEN, MC_PASSES, TUNED, Scale, load_runs, probabilities
 from bench.study.tasks import Task
 from bench.tables import markdown
@@ -12,6 +13,7 @@ from fastflow.audit.bootstrap import Bootstrap, interval
 from fastflow.audit.formats import TITLES, number
 from fastflow.audit.groups import Groups
 from fastflow.audit.tally import Predictions
+from fastflow.training.balancing.cells import Cells
 
 METRICS = ("accuracy", "std", "ser", "parity", "min_group_accuracy", "max_group_accuracy", "aurc")
 COMPARED = ("accuracy", "min_group_accuracy", "aurc")
@@ -119,3 +121,31 @@ def paper_report(task: Task, out: Path, scale: Scale, seeds: int) -> str:
         ),
     }
     return "\n".join(f"### {title}\n\n{text}\n" for title, text in sections.items())
+
+
+def worst_cell(task: Task, probs: np.ndarray) -> float:
+    """The lowest accuracy of a class in a group, as the mean over seeds and attributes."""
+    table, found = task.tables["test"], []
+    for i, (attribute, classes) in enumerate(task.classes.items()):
+        truth = table[attribute].map(classes.index).to_numpy()
+        cells = Cells(truth, table[task.group].factorize()[0], 1)
+        found += [cells.worst(own[i].argmax(axis=1) == truth) for own in probs]
+    return float(np.mean(found))
+
+
+def rivals_report(task: Task, out: Path, scale: Scale, seeds: int) -> str:
+    names = ("base", *RIVALS, "balance")
+    probs = {name: probabilities(load_runs(out, name, seeds)) for name in names}
+    scores = {name: scores_of(task, own) for name, own in probs.items()}
+    rows = [[n, *spread(scores[n]), number("", worst_cell(task, probs[n]))] for n in names]
+    control, *others = RIVALS
+    pairs = [(control, "base"), *((name, control) for name in others), ("balance", "base")]
+    gains = [[name, over, *paired(scores[name], scores[over])] for name, over in pairs]
+    tables = [
+        markdown(["", *map(TITLES.get, METRICS), "Worst cell"], rows),
+        markdown(["", "Over", *map(TITLES.get, COMPARED)], gains),
+    ]
+    return "\n\n".join([f"{scale}", *tables]) + "\n"
+
+
+REPORTS = {"ladder": ladder_report, "paper": paper_report, "rivals": rivals_report}

@@ -14,6 +14,7 @@ import torch
 
 import fastflow
 from bench.study.ladder import climb
+from bench.study.rivals import RIVALS, train_rival
 from bench.study.tasks import SPLITS, Task
 from fastflow.classifier.preprocessing import from_timm
 from fastflow.common.files import atomic
@@ -24,7 +25,12 @@ from fastflow.training.head_trainer import train_head
 from fastflow.training.objective import default_rate, mixed_precision
 from fastflow.training.probe import train_probe
 from fastflow.training.settings import Settings
-from fastflow.training.stages import cache_features, finetune_classifier, train_classifier
+from fastflow.training.stages import (
+    FINETUNE_RATE,
+    cache_features,
+    finetune_classifier,
+    train_classifier,
+)
 from fastflow.training.trainer import Trainer
 
 BACKBONE = "resnet18.a1_in1k"
@@ -77,6 +83,12 @@ class Seed:
         for name in FROZEN:
             self.once(name, lambda name=name: self.frozen(name))
 
+    def run_rivals(self) -> None:
+        self.once("base", self.base_run)
+        self.once("balance", self.balanced)
+        for name in RIVALS:
+            self.once(name, lambda name=name: self.rival(name))
+
     def once(self, name: str, work) -> dict:
         path = self.out / f"{name}.{self.seed}.json"
         if not path.exists():
@@ -94,10 +106,14 @@ class Seed:
             BACKBONE, pretrained, num_classes=outputs, drop_rate=0.2, drop_path_rate=0.1
         )
 
+    def base(self):
+        """With its temperature."""
+        saved = self.out / f"base-model.{self.seed}"
+        return fastflow.load(saved, self.new_classifier(False), device=self.device)
+
     def model(self, classifier=None, **options):
         if classifier is None:
-            saved = self.out / f"base-model.{self.seed}"
-            classifier = fastflow.load(saved, self.new_classifier(False)).classifier
+            classifier = self.base().classifier
         options = {"taps": None} | options
         model = fastflow.Model(classifier, self.task.classes, preprocess=self.preprocess, **options)
         return model.to(self.device)
@@ -160,6 +176,19 @@ class Seed:
             "best_step": selection.best_step,
             **self.test(model, solvers=solvers),
         }
+
+    def rival(self, name: str) -> dict:
+        model, task = self.model(), self.task
+        epochs = max(1, round(self.scale.tune_epochs * task.epochs))
+        settings = replace(self.settings, epochs=epochs, seed=self.seed + 100)
+        rate = FINETUNE_RATE * default_rate(model.classifier)
+        train_rival(name, model, task.tables["train"], task.group, self.sets[1], settings, rate)
+        return self.test(model)
+
+    def balanced(self) -> dict:
+        model, task = self.base(), self.task
+        fastflow.balance(model, task.tables["val"], groups=task.group, progress=False)
+        return self.test(model)
 
     @cached_property
     def features(self):
