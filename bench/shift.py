@@ -12,8 +12,9 @@ import torch
 import fastflow
 from bench.study.tasks import GENDER, celeba
 from bench.tables import markdown
+from fastflow.inference.encoded import taps_of
 from fastflow.inputs.datasets import LabelledImages
-from fastflow.training.budget import affordable, taps_of
+from fastflow.training.budget import affordable
 from fastflow.training.design import all_rows, inputs
 from fastflow.training.features import encode
 from fastflow.training.head_trainer import train_head
@@ -37,7 +38,7 @@ def aurc(probs: torch.Tensor, labels: torch.Tensor) -> float:
 @torch.no_grad()
 def change(model, test) -> float:
     """In AURC, from the classifier's."""
-    features = inputs(test, model.head.taps, all_rows(test))
+    features = inputs(test, model.head.reader_taps, all_rows(test))
     ours = fastflow.sample_features(model, features, test.logits[0], keep_draws=False).probs
     return aurc(ours, test.labels) / aurc(model.head.log_prior(test.logits[0]), test.labels) - 1
 

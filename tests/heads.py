@@ -5,7 +5,8 @@ import torch
 import fastflow
 from fastflow.backends import qualify
 from fastflow.head.reader import Reader
-from fastflow.training.budget import affordable, taps_of
+from fastflow.inference.encoded import taps_of
+from fastflow.training.budget import affordable
 from fastflow.training.settings import Settings
 
 

@@ -27,7 +27,7 @@ def climb(model, train, val, test, settings) -> dict[str, dict]:
     report = train_head(model, train, val, settings, warn=False)
     without = copy.deepcopy(model)
     silence(without.head)
-    taps = model.head.taps or test.taps
+    taps = model.head.reader_taps or test.taps
     found = {
         "classifier": {
             "probs": model.head.log_prior(test.logits[0].to(model.device)).exp()[:, 1::2]
@@ -44,7 +44,7 @@ def climb(model, train, val, test, settings) -> dict[str, dict]:
 @torch.no_grad()
 def _measure(model, test) -> dict:
     """The loss along the path also scores how the attributes go together."""
-    head, features = model.head, inputs(test, model.head.taps, all_rows(test))
+    head, features = model.head, inputs(test, model.head.reader_taps, all_rows(test))
     options = {"solver": "euler", "steps": 1, "keep_draws": False}
     probs = fastflow.sample_features(model, features, test.logits[0], **options).probs
     anchor = head.reader(features, test.logits[0]).cpu() if head.reader else test.logits[0]

@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -17,6 +19,7 @@ from fastflow.bulk.journal import journal_for
 from fastflow.bulk.witnesses import witnesses
 from fastflow.common.files import Location, atomic, check_output
 from fastflow.common.labels import listed
+from fastflow.inference.familiar import unlike_note
 from fastflow.inference.job import Job, require_model
 from fastflow.inputs import tables, writers
 from fastflow.inputs.images import as_items
@@ -41,6 +44,8 @@ def predict(
     **options: Any,
 ) -> list[str]:
     """Write one row for each image, and return what went wrong with those whose row is empty.
+
+    It warns if the input as a whole is unlike the model's data.
 
     Args:
         inputs: Image files, folders or tables. `file`, `root` and `encoding` are for tables.
@@ -99,18 +104,25 @@ def predict(
                         on_error(error)
                 yield row, None if error else cells
 
-    if not isinstance(out, Path):
-        rows = ((names[row], *(cells or blank)) for row, cells in answer(range(len(paths))))
-        writers.print_csv(out, types, rows)
-        return failures
-    fingerprint = _fingerprint(job, paths, options)
-    with journal_for(out, fingerprint, paths, witnesses(model, paths)) as journal:
-        for row, cells in answer(journal.missing()):
-            if cells:
-                journal.add(row, cells)
-        with atomic(out, overwrite) as draft:
-            rows = ((name, *(cells or blank)) for name, cells in zip(names, journal, strict=True))
-            write(draft, types, rows)
+    def table(found: Iterable[Sequence[Any] | None]) -> Iterator[Sequence[Any]]:
+        for name, cells in zip(names, found, strict=True):
+            if cells and "familiar" in types:
+                familiar[cells[-1]] += 1
+            yield name, *(cells or blank)
+
+    familiar = Counter[bool]()
+    if isinstance(out, Path):
+        fingerprint = _fingerprint(job, paths, options)
+        with journal_for(out, fingerprint, paths, witnesses(model, paths)) as journal:
+            for row, cells in answer(journal.missing()):
+                if cells:
+                    journal.add(row, cells)
+            with atomic(out, overwrite) as draft:
+                write(draft, types, table(journal))
+    else:
+        writers.print_csv(out, types, table(cells for _, cells in answer(range(len(paths)))))
+    if note := unlike_note(model, familiar[False], familiar.total()):
+        warnings.warn(note, stacklevel=2)
     return failures
 
 

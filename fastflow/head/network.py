@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastflow.head.familiarity import Familiarity
 from fastflow.head.methods import Method
 from fastflow.head.reader import Reader, Tap
 from fastflow.head.space import Space
@@ -34,6 +35,7 @@ class Head(nn.Module):
 
     temperature: Tensor  # the classifier's own
     reader: Reader | None
+    familiarity: Familiarity | None
 
     def __init__(self, feature_width: int, space: Space, method: Method, conditioning: str) -> None:
         super().__init__()
@@ -59,16 +61,30 @@ class Head(nn.Module):
             nn.init.zeros_(layer.bias)
         self.weight_paths = tuple(tuple(name.split(".")) for name in self.state_dict())
         self.register_module("reader", None)
+        self.register_module("familiarity", None)
         self.register_load_state_dict_pre_hook(_shape_reader)
+        self.register_load_state_dict_pre_hook(_shape_familiarity)
 
     @property
-    def taps(self) -> tuple[Tap, ...]:
+    def reader_taps(self) -> tuple[Tap, ...]:
         return () if self.reader is None else self.reader.taps
 
     @property
-    def input_width(self) -> int:
-        """Of the features and the taps together."""
+    def taps(self) -> tuple[Tap, ...]:
+        """All that follow the features: the reader's, and then those that tell what is familiar."""
+        test = self.familiarity
+        return self.reader_taps if test is None else self.reader_taps + test.taps
+
+    @property
+    def reader_width(self) -> int:
+        """Of the features and the reader's taps, which is all that the probabilities need."""
         return self.feature_width if self.reader is None else self.reader.width
+
+    @property
+    def input_width(self) -> int:
+        """Of the features and all taps."""
+        test = self.familiarity
+        return self.reader_width + (0 if test is None else test.width)
 
     @property
     def reading(self) -> str | None:
@@ -134,9 +150,7 @@ def is_untrained(head: Head) -> bool:
 
 def _shape_reader(head: Head, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """`fit` chooses a reader's shape, so a head takes that from the weights that it loads."""
-    start = f"{prefix}reader."
-    own = {name.removeprefix(start): t for name, t in state.items() if name.startswith(start)}
-    if "_extra_state" in own:
+    if "_extra_state" in (own := _under(f"{prefix}reader.", state)):
         old, new = head.reader, Reader.shaped_for(own, head.feature_width, head.space.width)
         # An optimiser may hold the present one's weights.
         if old is None or (old.taps, old.hidden) != (new.taps, new.hidden):
@@ -144,3 +158,15 @@ def _shape_reader(head: Head, state: dict[str, Tensor], prefix: str, *_: Any) ->
             head.reader = new.to(head.temperature).train(head.training)
     elif not own and f"{prefix}out.weight" in state:
         head.reader = None
+
+
+def _shape_familiarity(head: Head, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if "_extra_state" in (own := _under(f"{prefix}familiarity.", state)):
+        new = Familiarity.shaped_for(own, head.feature_width)
+        head.familiarity = new.to(head.temperature.device, own["basis"].dtype).train(head.training)
+    elif not own and f"{prefix}out.weight" in state:
+        head.familiarity = None
+
+
+def _under(start: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(start): t for name, t in state.items() if name.startswith(start)}

@@ -34,6 +34,26 @@ class Tap(NamedTuple):
         return f"{self.layer} ({self.grid}×{self.grid})"
 
 
+def write_taps(taps: Sequence[Tap], record: dict[str, Any] | None = None) -> Tensor:
+    """A module's extra state: the taps, then any record. In a buffer, an average would blur it."""
+    text = json.dumps([*taps, *[record] * bool(record)])
+    return torch.tensor([*text.encode()], dtype=torch.uint8, device="cpu")
+
+
+def read_taps(state: Tensor, owner: str) -> tuple[list[Tap], dict[str, Any]]:
+    try:
+        items = list(json.loads(bytes(state.float().round().long().tolist())))
+        record = items.pop() if items and isinstance(items[-1], dict) else {}
+        taps = [Tap(*fields) for fields in items]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{owner}'s list of taps is damaged: {error}") from error
+    for tap in taps:
+        typed = list(map(type, tap)) == [str, int, str, int, int, int]
+        if not (typed and tap.axes in AXES and tap.channels > 0 and {*tap[4:]} <= {*GRIDS}):
+            raise ValueError(f"{owner} has a tap that cannot be read: {list(tap)!r:.120}")
+    return taps, record
+
+
 class FoldedReader(NamedTuple):
     """A reader in three operations, since on one image each of them shows in `sample`."""
 
@@ -84,11 +104,7 @@ class Reader(nn.Module):
     @classmethod
     def shaped_for(cls, state: Mapping[str, Tensor], features: int, outputs: int) -> "Reader":
         """One that can load `state`, and is no larger."""
-        taps, _ = _read_extra_state(state["_extra_state"])
-        for tap in taps:
-            typed = list(map(type, tap)) == [str, int, str, int, int, int]
-            if not (typed and tap.axes in AXES and tap.channels > 0 and {*tap[4:]} <= {*GRIDS}):
-                raise ValueError(f"the reader has a tap that cannot be read: {list(tap)!r:.120}")
+        taps, _ = read_taps(state["_extra_state"], "the reader")
         hidden = len(state["weights.0"]) if "weights.1" in state else 0
         width = features + sum(tap.width for tap in taps)
         if state["weights.0"].shape != (hidden or outputs, width):
@@ -115,26 +131,15 @@ class Reader(nn.Module):
         return self.mean[start : start + tap.width]
 
     def get_extra_state(self) -> Tensor:
-        """The taps, then any record of balancing. In a buffer, a moving average would blur them."""
-        text = json.dumps([*self.taps, *[self.balanced] * bool(self.balanced)])
-        return torch.tensor([*text.encode()], dtype=torch.uint8, device="cpu")
+        return write_taps(self.taps, self.balanced)
 
     def set_extra_state(self, state: Tensor) -> None:
         """The head has read the taps by now, to give this reader its shape."""
-        _, self.balanced = _read_extra_state(state)
+        _, self.balanced = read_taps(state, "the reader")
 
     def extra_repr(self) -> str:
         kind = f"an MLP with {self.hidden} hidden units" if self.hidden else "linear"
         return f"{kind}, on {', '.join(['the features', *map(str, self.taps)])}"
-
-
-def _read_extra_state(state: Tensor) -> tuple[list[Tap], dict[str, Any]]:
-    try:
-        items = list(json.loads(bytes(state.float().round().long().tolist())))
-        balanced = items.pop() if items and isinstance(items[-1], dict) else {}
-        return [Tap(*fields) for fields in items], balanced
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"the reader's list of taps is damaged: {error}") from error
 
 
 def run_layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:

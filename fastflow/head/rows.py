@@ -27,12 +27,15 @@ class Encoded(NamedTuple):
 
 
 def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
-    """[images, width] features and [images, state] logits. Their values are not read."""
+    """[images, width] features and [images, state] logits. Their values are not read.
+
+    The features may lack the taps that only tell what is familiar.
+    """
     if not isinstance(features, Tensor):
         features = as_tensor(np.asarray(features))
     if not isinstance(logits, Tensor):
         logits = as_tensor(np.asarray(logits))
-    if features.ndim != 2 or features.shape[1] != head.input_width:
+    if features.ndim != 2 or features.shape[1] not in (head.input_width, head.reader_width):
         remedy = (
             f": its head also reads {', '.join(map(str, head.taps))}. Take the features from "
             "model.encode, or fit a model with taps=[]"
@@ -53,9 +56,13 @@ def read_rows(head: Head, features: Any, logits: Any) -> Encoded:
 
 
 def apply_reader(head: Head, reader: Reader | FoldedReader | None, rows: Encoded) -> Encoded:
-    if reader is None:
-        return rows
-    return Encoded(rows.features[:, : head.feature_width], reader(*rows))
+    features, logits = rows
+    width = features.shape[1]
+    if reader is not None:
+        read = head.reader_width
+        logits = reader(features if width == read else features[:, :read], logits)
+    own = head.feature_width
+    return Encoded(features if width == own else features[:, :own], logits)
 
 
 def check_values(head: Head, features: Tensor, logits: Tensor, first: int = 0) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastflow.classifier.probing import probe_images
+from fastflow.classifier.taps import find_taps
 from fastflow.head.reader import Tap
 from fastflow.inference.batches import in_order
 from fastflow.inference.digests import image_digests
@@ -33,6 +35,19 @@ class EncodedSet:
             if self.weights is None
             else self.weights / self.weights.mean()
         )
+
+
+def taps_of(model: Model, data: LabelledImages) -> list[Tap]:
+    """What `taps=` asks for, on images like these."""
+    if not model.taps:
+        return []
+    if model.preprocess is None:
+        shape = next(iter(in_order(model, data)))[0].shape[1:]
+    else:
+        shape = torch.Size([model.preprocess.channels, *model.preprocess.size])
+    layers = None if isinstance(model.taps, str) else model.taps
+    with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        return find_taps(model.require_classifier(), probe_images(shape, model.device), layers)
 
 
 @torch.no_grad()

@@ -2,12 +2,14 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from fastflow.audit.groups import MIN_IMAGES, Bands
 from fastflow.audit.provenance import digest, stamp
@@ -18,6 +20,7 @@ from fastflow.common.files import Location
 from fastflow.common.labels import Attributes, label_names, listed, spelling
 from fastflow.common.thresholds import COVERAGE
 from fastflow.head.network import is_untrained
+from fastflow.inference.familiar import unlike_note
 from fastflow.inference.job import Job
 from fastflow.inference.labelled import GroupColumns, Observed, group_cells, group_columns, observe
 from fastflow.inputs.exports import LabelledFiles, Reader
@@ -115,7 +118,12 @@ def gather(
     for name, (source, cells) in sets.items():
         seen = observe(job, source, progress=progress, attributes=attributes)
         seen.check_groups(cells)
-        result = seen.result(job)
+        result, unlike = seen.result(job), []
+        if isinstance(result.novelty, Tensor) and (
+            note := unlike_note(model, int((~result.familiar).sum()), len(result))
+        ):
+            warnings.warn(f"{name}: {note}", stacklevel=3)
+            unlike.append(note)
         for i, (attribute, column) in enumerate(zip(attributes, columns, strict=True)):
             rows = np.flatnonzero(seen.labels[:, i] >= 0)
             if not len(rows):
@@ -123,7 +131,7 @@ def gather(
             systems = _systems(model, seen, result, attribute, rows, seen.labels[rows, i].numpy())
             known = {key: [own[row] for row in rows] for key, own in cells.items()}
             grouped = auditor.groups(known, len(rows), column)
-            notes = _notes(model, seen, len(rows))
+            notes = _notes(model, seen, len(rows)) + unlike
             if attribute in model.head.balanced:
                 notes.append("The head was balanced, which trades accuracy for its worst cell's.")
             if isinstance(source, LabelledFiles) and source.splits:
@@ -166,6 +174,10 @@ def _systems(
     if own.calibration is not None:
         score = own.score(own.calibration.score).double().cpu().numpy()[rows]
         head = replace(head, score=score, accepted=own.accepted.cpu().numpy()[rows])
+        if own.calibration.unfamiliar is not None:
+            head = replace(head, familiar=own.familiar.cpu().numpy()[rows])
+        if own.calibration.set_limits:
+            head = replace(head, sets=own.sets.cpu().numpy()[rows])
     index = list(model.attributes).index(attribute)
     logits = seen.logits.split(model.space.sizes, dim=1)[index].double()
     scaled = (logits / model.head.temperature[index].item()).softmax(dim=1).numpy()[rows]

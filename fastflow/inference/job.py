@@ -1,12 +1,13 @@
 """A call's options, settled once: how the head and classifier run, and which threshold holds."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fastflow.backends.adaptive import Adaptive
 from fastflow.common.tensors import slices
@@ -14,6 +15,7 @@ from fastflow.common.thresholds import Calibration
 from fastflow.common.weight_cache import WeightCache, weight_cache
 from fastflow.engines.base import Shape
 from fastflow.engines.runner import Runner
+from fastflow.head.familiarity import FoldedFamiliarity
 from fastflow.head.noise import Noise, noise_of, noise_source
 from fastflow.head.reader import FoldedReader
 from fastflow.head.rows import Encoded, apply_reader, as_rows
@@ -23,6 +25,11 @@ from fastflow.sampler.options import Options, Precision
 from fastflow.sampler.plans import plan
 from fastflow.sampler.result import Decision, Result
 from fastflow.sampler.scores import FROM_DRAWS, PER_DRAW
+
+NO_TAPS = (
+    "these features lack the taps that tell what is familiar: take them from model.encode, or "
+    "calibrate on features like these"
+)
 
 
 class Job:
@@ -84,7 +91,21 @@ class Job:
     def read(self, rows: Encoded) -> Batch:
         """`read_rows` for what `as_rows` gave, by a reader that is folded once for all jobs."""
         folded = None if self.head.reader is None else self.head_weights.get("reader", self._fold)
-        return Batch(*apply_reader(self.head, folded, rows))
+        whole = rows.features.shape[1] == self.head.input_width
+        novelty = self.novelty(rows.features) if whole else None
+        return Batch(*apply_reader(self.head, folded, rows), None, novelty)
+
+    def novelty(self, features: Tensor) -> Tensor | None:
+        """For features that the last of the head's taps follow."""
+        if self.head.familiarity is None:
+            return None
+        return self.head_weights.get("familiarity", self._fold_familiarity)(features)
+
+    @torch.inference_mode(False)
+    def _fold_familiarity(self) -> FoldedFamiliarity:
+        assert self.head.familiarity is not None
+        self.head_weights.seal()
+        return self.head.familiarity.fold()
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -108,14 +129,27 @@ class Job:
         if rows is not None:
             noise, count = noise if self.shares_noise else noise_of(noise, rows), len(rows)
         wanted = score if score in PER_DRAW else None
+        novelties: list[Tensor | None] = []
+        if isinstance(batches, Batch):
+            novelties.append(batches.novelty)
+        else:
+            batches = _noting(batches, novelties)
         found = draw(self.head, planned, batches, count, n, noise, self.keep_draws, wanted)
         provenance = planned.provenance
         if type(planned.backend) is Adaptive:
             provenance = replace(provenance, nfe=planned.backend.nfe)
         scores = {} if found.score is None else {score: found.score}
-        return Result(
+        result = Result(
             model.attributes, provenance, decision, found.probs, found.draws, found.votes, scores
         )
+        known = [own for own in novelties if own is not None]
+        if len(known) == len(novelties) == 1:
+            result.novelty = known[0]
+        elif self.head.familiarity is not None and len(known) < len(novelties):
+            result.novelty = NO_TAPS
+        elif self.head.familiarity is not None:
+            result.novelty = torch.cat(known or [found.probs[:, 0]])  # which has no rows
+        return result
 
     @cached_property
     def classifier_weights(self) -> WeightCache:
@@ -141,6 +175,12 @@ class Job:
         if self.digests() != calibration.weights:
             return "the model's weights have changed since its threshold was set: calibrate again"
         return calibration
+
+
+def _noting(batches: Iterable[Batch], novelties: list[Tensor | None]) -> Iterator[Batch]:
+    for batch in batches:
+        novelties.append(batch.novelty)
+        yield batch
 
 
 def require_model(model: object) -> Model:

@@ -33,13 +33,19 @@ class Observed:
     features: Tensor  # without the taps, which would be most of the memory
     logits: Tensor  # the classifier's
     anchor: Tensor  # the reader's, or else the classifier's
+    means: Tensor | None  # the taps that tell what is familiar, unless the data lacks them
     labels: Tensor  # [images, attributes]
     digests: Tensor
     images: LabelledImages | None
     runner: Reruns | None  # that ran the classifier
 
     def result(self, job: Job, score: str | None = None) -> Result:
-        return job.draw(Batch(self.features, self.anchor), len(self.labels), score)
+        novelty = None if self.means is None else job.novelty(self.rows())
+        return job.draw(Batch(self.features, self.anchor, None, novelty), len(self.labels), score)
+
+    def rows(self) -> Tensor:
+        """What the test of familiarity reads."""
+        return self.features if self.means is None else torch.cat([self.features, self.means], 1)
 
     def check_groups(self, cells: Mapping[str, Sequence[str]]) -> None:
         count = len(self.labels)
@@ -60,21 +66,24 @@ def observe(
 
     @torch.no_grad()
     def read(features: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-        own, anchor, _ = job.read(as_rows(model.head, features, logits))
-        return own.float().cpu(), logits.float().cpu(), anchor.float().cpu()
+        own, anchor, *_ = job.read(as_rows(model.head, features, logits))
+        means = features[:, model.head.reader_width :]
+        return tuple(part.float().cpu() for part in (own, logits, anchor, means))
 
     if is_arrays(data):
         if job.precision.classifier == "int8":
             raise ValueError('"int8" is a precision of the classifier, so it needs images')
         *given, labels = labelled_rows(model.head, attributes, "data", data)
-        features, logits, anchor = read(*given)
-        observed = Observed(features, logits, anchor, labels, row_digests(*given), None, None)
+        features, logits, anchor, means = read(*given)
+        known = means if given[0].shape[1] == model.head.input_width else None
+        digests = row_digests(given[0][:, : model.head.reader_width], given[1])
+        observed = Observed(features, logits, anchor, known, labels, digests, None, None)
     else:
         images = LabelledImages(data, attributes, model.preprocess)
         runner = Reruns(job, job.runner(images.count or 0))
         parts, *rest = encode_set(model, images, lambda x: read(*runner(x)), progress=progress)
-        features, logits, anchor = (part[0] for part in parts)
-        observed = Observed(features, logits, anchor, rest[0], rest[1], images, runner)
+        features, logits, anchor, means = (part[0] for part in parts)
+        observed = Observed(features, logits, anchor, means, rest[0], rest[1], images, runner)
     check_values(model.head, features, logits)
     if model.head.reader is not None:
         check_values(model.head, features, anchor)
@@ -106,6 +115,23 @@ def cells_beside(data: Any, values: Any, name: str) -> list[str]:
     else:
         values = aligned(values, index_of(*data) if is_arrays(data) else None, repr(name))
     return read_table(pd.DataFrame({"values": values}).reset_index(drop=True), []).column("values")
+
+
+def subject_cells(data: Any, subject: Any) -> list[str]:
+    """Exactly as they are written: 007 is not 7."""
+    if subject is None:
+        return []
+    if not isinstance(subject, str):
+        cells = cells_beside(data, subject, "subject")
+    elif isinstance(data, LabelledFiles):
+        cells = data.columns[subject]
+    else:
+        raise ValueError("subject names a column, and only a table has columns")
+    if "" in cells:
+        row = cells.index("")
+        image = data.names[row] if isinstance(data, LabelledFiles) else f"image {row}"
+        raise ValueError(f"{image} has no {subject if isinstance(subject, str) else 'subject'!r}")
+    return cells
 
 
 def is_arrays(data: object) -> bool:

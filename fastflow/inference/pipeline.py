@@ -62,8 +62,9 @@ class Pipeline:
         planned, (n, _, _, seed) = self.job.plan, self.job.options
         noise = shared_noise(n, self.head.space.width, seed, planned.device)
         work = partial(_both, engine.forward, self.head, planned.backend)
-        *encoded, draws, mean = engine.graphs.replay((planned.backend, n), work, pixels, noise)
-        return Batch(*checked(encoded), (draws, mean, False))
+        found = engine.graphs.replay((planned.backend, n), work, pixels, noise)
+        draws, mean, *novelty = found[3:]
+        return Batch(*checked(found[:3]), (draws, mean, False), novelty[0] if novelty else None)
 
 
 def _both(
@@ -71,4 +72,5 @@ def _both(
 ) -> tuple[Tensor, ...]:
     *encoded, total = classifier(pixels)
     features, logits = (t.contiguous() for t in read_rows(head, *encoded))
-    return features, logits, total, *backend.run(features, logits, noise)[:2]
+    novelty = [] if head.familiarity is None else [head.familiarity(encoded[0])]
+    return features, logits, total, *backend.run(features, logits, noise)[:2], *novelty

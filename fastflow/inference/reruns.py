@@ -68,10 +68,13 @@ class Reruns:
             return []
         if (margins := rounding.margins.get(job.plan.backend)) is None:
             int8 = self.runner.asked == "int8"
-            sizes = _errors(job, rounding) * MARGINS["int8" if int8 else "half"]
-            margins = Margins(job.head.space, sizes, math.inf if int8 else MOST_MOVED)
+            factor, most = (MARGINS["int8"], math.inf) if int8 else (MARGINS["half"], MOST_MOVED)
+            sizes, novelty = _errors(job, rounding) * factor, _novelty_error(job, rounding) * factor
+            margins = Margins(job.head.space, sizes, most, novelty)
             rounding.margins[job.plan.backend] = margins
         near = margins.near(result.probs.numpy(force=True), result.calibration)
+        if isinstance(result.novelty, Tensor):
+            near |= np.abs(result.novelty.numpy(force=True)) <= margins.novelty
         rows = near.nonzero()[0].tolist()
         self.rows += (first + row for row in rows)
         return rows
@@ -83,6 +86,14 @@ class Reruns:
         return map(
             Reruns(self.job, wide), read_batches(own, model.preprocess, wide.size, wide.on_gpu)
         )
+
+
+def _novelty_error(job: Job, rounding: Measured) -> float:
+    """The root mean square."""
+    right, found = job.novelty(rounding.right.features), job.novelty(rounding.found.features)
+    if right is None or found is None or right.isneginf().all():  # a test with no limit
+        return 0
+    return (found - right).square().mean().sqrt().nan_to_num(math.inf, math.inf).item()
 
 
 @torch.no_grad()

@@ -42,7 +42,8 @@ def sample(
             [images, n, state].
         backend: "auto", "torch", "cpu", "triton" or "cuda". One asked for by name runs or raises.
         precision: "auto", "float32", "half" or "float64", where the backend has it, or "int8" for
-            the classifier. In each, labels and `accepted` are those of a float32 classifier.
+            the classifier. In each, labels, `accepted`, `familiar` and `sets` are those of a
+            float32 classifier.
         keep_draws: False keeps only the summaries, so memory does not grow with images × n.
     """
     job = Job(model, n, solver, steps, seed, noise, backend, precision, keep_draws)

@@ -30,9 +30,10 @@ from fastflow.inference.job import Job
 from fastflow.inputs.images import Images, as_items, read_batch
 from fastflow.model.model import Model
 from fastflow.sampler.options import Options
-from fastflow.sampler.result import Result
+from fastflow.sampler.result import REASONS, Result
 
 TOLERANCE = 1e-4
+NOVELTY_TOLERANCE = 1e-3, 1e-2  # relative, and absolute: familiar images span about 3
 CLOSE_DRAWS = 0.998  # a draw on the border between two classes may end at either
 PROBES = 12
 
@@ -55,6 +56,8 @@ class _Whole(nn.Module):
         super().__init__()
         self.encoder, self.noise, self.like = tracing.Encoder(model), noise.clone(), like
         self.backend = Reference(fold(model.head, planned), noise.device, "float32")
+        test = model.head.familiarity
+        self.familiarity = None if test is None else test.fold()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         model = self.encoder.model
@@ -62,17 +65,24 @@ class _Whole(nn.Module):
         field = Field(self.backend.program, *read_rows(model.head, features, logits))
         draws, posterior = self.backend.solve(field, self.noise)
         probs = model.space.to_probs(draws.mean(1)) if posterior is None else posterior.mean(1)
-        return tuple(_outputs(_like(self.like, probs, draws)).values())
+        novelty = None if self.familiarity is None else self.familiarity.novelty(features)
+        return tuple(_outputs(_like(self.like, probs, draws, novelty)).values())
 
 
-def _like(result: Result, probs: Tensor, draws: Tensor) -> Result:
-    return Result(result.attributes, result.provenance, result.decision, probs, draws, None, {})
+def _like(result: Result, probs: Tensor, draws: Tensor, novelty: Tensor | None) -> Result:
+    made = Result(result.attributes, result.provenance, result.decision, probs, draws, None, {})
+    made.novelty = made.novelty if novelty is None else novelty
+    return made
 
 
 def _outputs(result: Result) -> dict[str, Tensor]:
+    decision = result.calibration
     names = ["probs", "labels", "confidence", "draws"]
-    names += ["votes"] * result.provenance.spread + ["accepted"] * bool(result.calibration)
-    return {name: getattr(result, name) for name in names}
+    names += ["votes"] * result.provenance.spread + ["accepted"] * bool(decision)
+    names += ["sets"] * bool(decision and decision.set_limits)
+    names += ["familiar", "novelty"] * isinstance(result.novelty, Tensor)
+    outputs = {name: getattr(result, name) for name in names}
+    return outputs | ({"reason": result.reasons} if decision else {})
 
 
 def export(
@@ -157,7 +167,8 @@ def _examples(model: Model, images: Images | None, head_only: bool) -> dict[str,
         widths = (head.input_width, model.space.width)
         rows = [torch.randn(PROBES, width, generator=generator, device="cpu") for width in widths]
         if head.reader is not None:  # on which features of another scale would all look alike
-            rows[0] = head.reader.mean + rows[0] * head.reader.deviation / head.input_width**0.5
+            read = rows[0][:, : head.reader_width]
+            read[:] = head.reader.mean + read * head.reader.deviation / head.reader_width**0.5
         if own is not None:
             encoded = as_rows(head, *TorchEngine(model)(own))
             rows = list(map(torch.cat, zip(rows, encoded, strict=True)))
@@ -185,6 +196,7 @@ def _describe(graph: bytes, model: Model, options: Options, like: Result, head_o
         facts["taps"] = [tap._asdict() for tap in model.head.taps]
     if like.calibration:
         facts |= {"score": like.calibration.score, "thresholds": like.calibration.thresholds}
+        facts |= {"target": like.calibration.target, "reasons": REASONS}
     onnx.helper.set_model_props(proto, {k: json.dumps(v) for k, v in facts.items()})
     return proto.SerializeToString()
 
@@ -210,8 +222,11 @@ def _compare(
             f"the export was not kept: under ONNX Runtime its probs are {worst:.1e} from "
             f"sample's, and {close:.2%} of its draws are within {TOLERANCE}"
         )
+    if "novelty" in ours and not ours["novelty"].allclose(outputs["novelty"], *NOVELTY_TOLERANCE):
+        raise ValueError("the export was not kept: its output 'novelty' differs from sample's")
     # Labels and decisions are held to the file's own numbers, as a tie may fall either way.
-    for name, tensor in _outputs(_like(expected, ours["probs"], ours["draws"])).items():
+    own = _like(expected, ours["probs"], ours["draws"], ours.get("novelty"))
+    for name, tensor in _outputs(own).items():
         if not torch.allclose(tensor.float(), ours[name].float(), atol=TOLERANCE):
             raise ValueError(f"the export was not kept: its output {name!r} differs from sample's")
     return Exported(list(inputs), list(outputs), count, worst, close.item())

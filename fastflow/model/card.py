@@ -7,6 +7,7 @@ from typing import Any
 
 CARD = "README.md"
 CLASSES_SHOWN = 20
+SHOWN = ("method", "anchored", "reader", "familiarity", "feature_width", "preprocess")
 
 TEMPLATE = """\
 ---
@@ -36,23 +37,21 @@ print(result.label_names, result.probs)
 ## Before you use it
 
 This card does not say what the model was trained on, how well it does, or under what licence.
-Measure it on your own images and groups with `fastflow.evaluate`. A rejection threshold holds only
-for images like those that it was set on.
+Measure it on your own images and groups with `fastflow.evaluate`. A rejection threshold and
+prediction sets hold only for images like those that they were set on.
 
 """
 
 
 def card(config: dict[str, Any]) -> bytes:
     recipe, calibration = config["classifier"], config["calibration"]
+    promise = ("score", "target", "groups", "subjects")
     facts = {
         "classifier": recipe and {key: recipe[key] for key in recipe if key != "options"},
-        **{
-            key: config[key]
-            for key in ("method", "anchored", "reader", "feature_width", "preprocess")
-        },
+        **{key: config[key] for key in SHOWN},
         "classes": {each["name"]: _shortened(each["classes"]) for each in config["attributes"]},
         "balanced": config["balanced"],
-        "rejection": calibration and {key: calibration[key] for key in ("score", "target")},
+        "rejection": calibration and {key: calibration[key] for key in promise},
     }
     # As JSON no name can start a line, so none can end the code block and become markup.
     lines = [f'  "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in facts.items()]

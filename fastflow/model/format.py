@@ -190,6 +190,8 @@ def _is_calibration(config: dict[str, Any]) -> bool:
         return (
             len(found.thresholds) == len(config["attributes"])
             and all(limit is None or not math.isnan(limit) for limit in found.thresholds)
+            and (found.set_limits is None or len(found.set_limits) == len(found.thresholds))
+            and all(0 <= limit <= 1 for limit in found.set_limits or ())
             and set(found.options) == {"n", "solver", "steps", "seed"}
         )
     except (TypeError, ValueError):

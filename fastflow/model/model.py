@@ -66,8 +66,8 @@ class Model(nn.Module):
         method: The path from noise to label: "ccfm", or the diffusions "vp", "ve" and "edm".
         anchored: Whether the head corrects the classifier's posterior, or replaces it.
         conditioning: What the head sees of the classifier: "both", "prediction" or "features".
-        taps: The layers that the head's reader may read beside the features: "auto" for the
-            stages of a CNN or the blocks of a transformer, or a list of names. None is no reader.
+        taps: The layers that the head may read beside the features: "auto" for the stages of a
+            CNN or the blocks of a transformer, or a list of names. None is no reader.
         preprocess: A `Preprocess`, a dict of its fields, a torchvision transform or weights, or a
             transformers image processor. By default it is a timm or transformers model's own.
             With none, images must be preprocessed floats.
@@ -250,6 +250,7 @@ class Model(nn.Module):
             "taps": self.taps,
             "reader": self.head.reading,
             "balanced": self.head.balanced or None,
+            "familiarity": self.head.familiarity and self.head.familiarity.extra_repr(),
             "feature_width": self.head.feature_width,
             "classifier": recipe,
             "readout": {
@@ -294,12 +295,14 @@ class Model(nn.Module):
     def encode(self, batch: Tensor, *, training: bool | None = False) -> Encoded:
         """The features and logits of a preprocessed batch, as `sample_features` takes them.
 
-        The reader's taps follow the features. `training=None` leaves the mode as it is.
+        The head's taps follow the features. `training=None` leaves the mode as it is. With that or
+        True, they are the reader's alone.
         """
         classifier, reader = self.require_classifier(), self.head.reader
         # In training, a classifier may drop whole layers at random.
         skipped = reader.usual if reader is not None and training is not False else None
-        features, logits = self.readout.read(classifier, batch, training, self.head.taps, skipped)
+        taps = self.head.taps if training is False else self.head.reader_taps
+        features, logits = self.readout.read(classifier, batch, training, taps, skipped)
         return Encoded(features, self.space.widen(logits))
 
     def prepare(self, batch: Tensor) -> Tensor:

@@ -13,9 +13,15 @@ HOPELESS = 20  # in log-odds: a margin that leaves no image in the clear
 
 
 class Margins:
-    """For each attribute, how far the log-odds of any two of its classes may be off."""
+    """For each attribute, how far the log-odds of any two of its classes may be off.
 
-    def __init__(self, space: Space, sizes: np.ndarray, most_moved: float) -> None:
+    And how far an image's `novelty` may.
+    """
+
+    def __init__(
+        self, space: Space, sizes: np.ndarray, most_moved: float, novelty: float = 0
+    ) -> None:
+        self.novelty = novelty
         self.starts = np.cumsum([0, *space.sizes[:-1]])  # each attribute's first column
         self.attribute = np.repeat(np.arange(len(space.sizes)), space.sizes)  # of each column
         self.sizes, self.most_moved = np.minimum(sizes, HOPELESS), most_moved
@@ -24,7 +30,7 @@ class Margins:
         self.moves_little = bool(self.growth.max() / 4 <= most_moved)
 
     def near(self, probs: np.ndarray, calibration: Calibration | None) -> np.ndarray:
-        """[images]: whether such an error could change a label or an acceptance.
+        """[images]: whether such an error could change a label, an acceptance or a set.
 
         Or move a probability by more than `most_moved`.
         """
@@ -40,6 +46,10 @@ class Margins:
         near |= (moved > self.most_moved).any(axis=1)
         if calibration is None:
             return near
+        if calibration.set_limits:
+            edges = np.take(calibration.set_limits, self.attribute)
+            reach = self.growth.take(self.attribute) * probs * (1 - probs) + ROUNDING
+            near |= ((np.abs(probs - edges) <= reach) & (edges > 0)).any(axis=1)
         score, moved = self._entropy(probs) if calibration.score == "entropy" else (top, moved)
         limits = [-math.inf if limit is None else limit for limit in calibration.thresholds]
         return near | (np.abs(score - limits) <= moved).any(axis=1)

@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     features: Tensor
     logits: Tensor
     output: Output | None = None  # the backend's, if it has run with the classifier
+    novelty: Tensor | None = None  # as in a result
 
 
 class Drawn(NamedTuple):

@@ -1,7 +1,8 @@
 """What sampling returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     import pandas
 
 Decision = Calibration | str  # the thresholds that hold for a result, or why none do
+UNTESTED = "the model has not learnt what its images look like: fit or calibrate it on 100 or more"
+REASONS = ("", "doubtful", "unfamiliar")  # why an image is rejected, if it is
+SEPARATOR = "|"  # of the classes of a set, in a table
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Result:
     """
 
     files: list[str | None] | None = None
+    # [images]: how far each is past the limit of what is familiar. Or why that is not known.
+    novelty: Tensor | str = UNTESTED
 
     def __init__(
         self,
@@ -168,20 +174,54 @@ class Result:
         return self.decision if isinstance(self.decision, Calibration) else None
 
     @property
+    def familiar(self) -> Tensor:
+        """[images]: whether each looks like the model's data."""
+        if isinstance(self.novelty, str):
+            raise ValueError(self.novelty)
+        return self.novelty <= 0
+
+    @property
     def accepted(self) -> Tensor:
-        """Whether each label passes the model's threshold. One that is NaN never does."""
-        if isinstance(self.decision, str):
-            raise ValueError(self.decision)
-        score = self.score(self.decision.score).reshape(-1, len(self.attributes))
+        """Whether the image is familiar and its label passes the threshold. NaN never does."""
+        decision = self._decided()
+        score = self.score(decision.score).reshape(-1, len(self.attributes))
         passed = [
             ~own.isnan() if limit is None else own > _rounded_down(limit, own.dtype)
-            for own, limit in zip(score.T, self.decision.thresholds, strict=True)
+            for own, limit in zip(score.T, decision.thresholds, strict=True)
         ]
-        return torch.stack(passed, dim=1).squeeze(1)
+        found = torch.stack(passed, dim=1)
+        if decision.unfamiliar is not None:
+            found = found & self.familiar[:, None]
+        return found.squeeze(1)
+
+    @property
+    def reasons(self) -> Tensor:
+        """Like `accepted`, as indices of `REASONS`: 0 is accepted, 1 doubtful and 2 unfamiliar."""
+        found = (~self.accepted).reshape(-1, len(self.attributes)).long()
+        if self._decided().unfamiliar is not None:
+            found = found + (~self.familiar).long()[:, None]
+        return found.squeeze(1)
+
+    @property
+    def sets(self) -> Tensor:
+        """[images, classes]: each image's prediction set. It always holds the label."""
+        if (limits := self._decided().set_limits) is None:
+            raise ValueError("the model has no sets: use fastflow.calibrate(..., sets=0.9)")
+        parts = self.probs.split(self._space.sizes, dim=1)
+        found = [
+            (own >= _rounded_down(limit, own.dtype)) | (own >= own.amax(dim=1, keepdim=True))
+            for own, limit in zip(parts, limits, strict=True)
+        ]
+        return torch.cat(found, dim=1)
 
     def columns(self) -> dict[str, list[object]]:
-        """label, confidence, p_<class> and accepted. Several attributes prefix their names."""
+        """label, confidence, p_<class>, accepted, reason, set and familiar, where they are known.
+
+        Several attributes prefix their names to all but the last.
+        """
         table: dict[str, list[object]] = {}
+        familiar = None if isinstance(self.novelty, str) else self.familiar.tolist()
+        decision = self.calibration
         for attribute, classes in self.attributes.items():
             one = self[attribute]
             prefix = f"{attribute}_" if len(self.attributes) > 1 else ""
@@ -189,9 +229,13 @@ class Result:
             table[f"{prefix}confidence"] = one.confidence.tolist()
             for name, probs in zip(classes, one.probs.T.tolist(), strict=True):
                 table[f"{prefix}p_{name}"] = probs
-            if self.calibration:
+            if decision and (decision.unfamiliar is None or familiar is not None):
                 table[f"{prefix}accepted"] = one.accepted.tolist()
-        return table
+                table[f"{prefix}reason"] = [REASONS[index] for index in one.reasons.tolist()]
+            if decision and decision.set_limits:
+                sets = one.sets.tolist()
+                table[f"{prefix}set"] = [SEPARATOR.join(compress(classes, own)) for own in sets]
+        return table if familiar is None else table | {"familiar": familiar}
 
     def to_pandas(self) -> "pandas.DataFrame":
         """`columns`, after a column `file` if there are `files`."""
@@ -201,13 +245,17 @@ class Result:
 
     def replace_rows(self, rows: Sequence[int], other: "Result") -> None:
         """With those of a result that was made in the same way, before either has been read."""
-        pairs = [(self.probs, other.probs), (self._draws, other._draws)]
+        pairs: list[tuple[object, object]] = [
+            (self.probs, other.probs),
+            (self._draws, other._draws),
+        ]
         pairs += [
             (self._votes, other._votes),
+            (self.novelty, other.novelty),
             *((v, other._scores[k]) for k, v in self._scores.items()),
         ]
         for own, new in pairs:
-            if own is not None and new is not None:
+            if isinstance(own, Tensor) and isinstance(new, Tensor):
                 own[list(rows)] = new
 
     def __getitem__(self, attribute: str) -> "Result":
@@ -220,15 +268,10 @@ class Result:
         )
         probs = self.probs.split(self._space.sizes, dim=-1)[index]
         known = {name: score[:, index, None] for name, score in self._scores.items()}
-        decision = self.decision
-        if isinstance(decision, Calibration):
-            names = ("thresholds", "images", "coverage")
-            decision = replace(
-                decision, **{k: getattr(decision, k)[index : index + 1] for k in names}
-            )
+        decision = self.calibration.select(index) if self.calibration else self.decision
         one = {attribute: self.attributes[attribute]}
         result = Result(one, self.provenance, decision, probs, draws, votes, known)
-        result.files = self.files
+        result.files, result.novelty = self.files, self.novelty
         return result
 
     def __len__(self) -> int:
@@ -243,6 +286,11 @@ class Result:
     @property
     def _space(self) -> Space:
         return Space(tuple(map(len, self.attributes.values())))
+
+    def _decided(self) -> Calibration:
+        if isinstance(self.decision, str):
+            raise ValueError(self.decision)
+        return self.decision
 
     def _names(self) -> list[str | None]:
         (classes,) = self.attributes.values()

@@ -1,12 +1,6 @@
 """Which taps and views of the images to cache, in bounded memory."""
 
-import torch
-
-from fastflow.classifier.probing import probe_images
-from fastflow.classifier.taps import find_taps
 from fastflow.head.reader import Tap
-from fastflow.inference.batches import in_order
-from fastflow.inputs.datasets import LabelledImages
 from fastflow.model.model import Model
 from fastflow.training.settings import Settings
 
@@ -16,19 +10,6 @@ TAP_VALUES, ALL_TAP_VALUES = 6144, 16384
 TAP_WEIGHTS = 2**21  # of the reader, which each call of `sample` reads
 # A reader learns nearly all from the images as they are. A UNet alone overfits without more.
 READER_VIEWS, UNET_VIEWS = 2, 4
-
-
-def taps_of(model: Model, data: LabelledImages) -> list[Tap]:
-    """What `taps=` asks for, on images like these."""
-    if not model.taps:
-        return []
-    if model.preprocess is None:
-        shape = next(iter(in_order(model, data)))[0].shape[1:]
-    else:
-        shape = torch.Size([model.preprocess.channels, *model.preprocess.size])
-    layers = None if isinstance(model.taps, str) else model.taps
-    with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
-        return find_taps(model.require_classifier(), probe_images(shape, model.device), layers)
 
 
 def views_for(settings: Settings, usual: int = UNET_VIEWS) -> int:

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fastflow.classifier.encoders import Probed
 from fastflow.common.files import Location, check_output
 from fastflow.head.network import is_untrained
 from fastflow.inference.digests import row_digests
-from fastflow.inference.encoded import EncodedSet
+from fastflow.inference.encoded import EncodedSet, taps_of
 from fastflow.inference.labelled import labelled_rows
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.exports import Reader
 from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.training import parallel
-from fastflow.training.budget import taps_of
 from fastflow.training.checkpoint import predates_the_reader
+from fastflow.training.familiarity import learn_from_arrays, learn_from_cache, relearning
 from fastflow.training.features import encode
 from fastflow.training.head_trainer import drop_unproven, train_head
 from fastflow.training.probe import train_probe
@@ -60,6 +61,8 @@ def fit(
     **options: Any,
 ) -> FitReport:
     """Train the classifier if asked, then fit the head: its temperature, reader and UNet.
+
+    The head also learns what the images look like, for `result.familiar`.
 
     A classifier is trained as a copy, which becomes `model.classifier`.
 
@@ -127,9 +130,10 @@ def fit(
     if any(predates_the_reader(stage.checkpoint) for stage in stages):
         model.taps = None  # so that the run ends as it began
     try:
-        report = _run_stages(
-            model, train, val, first, second, train_classifier, linear_probe, finetune
-        )
+        with relearning(model):
+            report = _run_stages(
+                model, train, val, first, second, train_classifier, linear_probe, finetune
+            )
     finally:
         model.taps = taps
     _warn_if_unbalanced(model, balanced)
@@ -159,10 +163,16 @@ def fit_features(
             raise ValueError(f"{name} has no effect on features: it is an option of fit")
     for name, why in idle_options(options, False, None, caches=False):
         raise ValueError(f"{name} has no effect {why}")
-    sets = _from_arrays(model, "train", train), _from_arrays(model, "val", val)
+    named = {"train": train, "val": val}
+    rows = [labelled_rows(model.head, model.attributes, *own) for own in named.items()]
+    sets = _from_arrays(model, *rows[0]), _from_arrays(model, *rows[1])
     check_held_out(model, sets[0].digests, sets[1].digests)
     balanced = model.head.balanced
-    report = train_head(model, *sets, settings, all_taps=True)
+    means = [features[:, model.head.reader_width :] for features, _, _ in rows]
+    earlier = model.head.familiarity
+    with relearning(model):
+        report = train_head(model, *sets, settings, all_taps=True)
+        learn_from_arrays(model, sets, means, earlier)
     _warn_if_unbalanced(model, balanced)
     return report
 
@@ -199,7 +209,9 @@ def _run_stages(
             encoded = train_probe(model, *encoded)
     taps = model.head.taps
     earlier_val = encode(model, val, second, taps=taps) if taps else None
-    return train_head(model, *encoded, second, earlier_val)
+    report = train_head(model, *encoded, second, earlier_val)
+    learn_from_cache(model, encoded)
+    return report
 
 
 def _finetune(
@@ -215,12 +227,13 @@ def _finetune(
         frozen = replace(settings, flip=selection.flip, **unset)
         encoded = cache_features(model, train, val, frozen)
         last = train_head(model, *encoded, frozen, tuned=True, warn=False)
+        learn_from_cache(model, encoded)
         improved, gains = improved or last.improved, gains | last.gains
     return fit_report(model.head, selection.losses, selection.best_step, improved, gains)
 
 
-def _from_arrays(model: Model, name: str, data: Sequence[Any]) -> EncodedSet:
-    features, logits, labels = labelled_rows(model.head, model.attributes, name, data)
-    width, taps, digests = model.head.feature_width, model.head.taps, row_digests(features, logits)
+def _from_arrays(model: Model, features: Tensor, logits: Tensor, labels: Tensor) -> EncodedSet:
+    features, taps = features[:, : model.head.reader_width], model.head.reader_taps
+    width, digests = model.head.feature_width, row_digests(features, logits)
     pooled = features[None, :, width:] if taps else None
     return EncodedSet(features[None, :, :width], logits[None], labels, digests, None, pooled, taps)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from fastflow.common.labels import listed
-from fastflow.inference.labelled import cells_beside
+from fastflow.inference.labelled import subject_cells
 from fastflow.inputs import splits
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.inputs.exports import LabelledFiles, Reader, is_export
@@ -59,12 +59,12 @@ def hold_out(
     if val is not None:
         if subject is not None and not isinstance(subject, str):
             raise ValueError("beside val, subject must name a column that both sets have")
-        if shared := sorted(set(_subjects(train, subject)) & set(_subjects(val, subject))):
+        if shared := sorted(set(subject_cells(train, subject)) & set(subject_cells(val, subject))):
             raise ValueError(f"val shares subjects with the training data: {listed(shared)}")
         return images, LabelledImages(val, model.attributes, model.preprocess), []
     if isinstance(images.source, DataLoader) or images.rows is None:
         raise ValueError("a DataLoader or an iterable data set cannot be split: pass val")
-    subjects = _subjects(train, subject)
+    subjects = subject_cells(train, subject)
     if subjects and len(subjects) != images.count:
         raise ValueError(f"subject has {len(subjects)} values, for {images.count} images")
     digests, labels = scan(model, images, settings)
@@ -74,23 +74,6 @@ def hold_out(
     )
     rows = [train.rows[row] for row in held] if isinstance(train, LabelledFiles) else held
     return images.subset(kept), images.subset(held), rows
-
-
-def _subjects(data: Any, subject: Any) -> list[str]:
-    """Exactly as they are written: 007 is not 7."""
-    if subject is None:
-        return []
-    if not isinstance(subject, str):
-        cells = cells_beside(data, subject, "subject")
-    elif isinstance(data, LabelledFiles):
-        cells = data.columns[subject]
-    else:
-        raise ValueError("subject names a column, and only a table has columns")
-    if "" in cells:
-        row = cells.index("")
-        image = data.names[row] if isinstance(data, LabelledFiles) else f"image {row}"
-        raise ValueError(f"{image} has no {subject if isinstance(subject, str) else 'subject'!r}")
-    return cells
 
 
 def split_rows(

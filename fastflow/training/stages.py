@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fastflow.classifier.encoders import Probed
 from fastflow.head.reader import Tap
-from fastflow.inference.encoded import EncodedSet
+from fastflow.inference.encoded import EncodedSet, taps_of
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.model.model import Model
 from fastflow.training import lora
-from fastflow.training.budget import affordable, taps_of, views_for
+from fastflow.training.budget import affordable, views_for
 from fastflow.training.checkpoint import Checkpoint
 from fastflow.training.features import check_encoded, encode
 from fastflow.training.objective import default_rate

@@ -107,7 +107,7 @@ def test_a_killed_worker_loses_and_repeats_no_row(job, report):
     assert (root / "killed").exists()
     with (root / "out.csv").open(errors="surrogateescape", newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == ["file", "label", "confidence", "p_=blue", "p_007", "accepted"]
+    assert header == ["file", "label", "confidence", "p_=blue", "p_007", "accepted", "reason"]
     assert [row[0] for row in rows] == [name.replace("=", "'=") for name in names]
     for name, row, one in zip(names, rows, expected.values, strict=True):
         if name in UNREADABLE:

@@ -137,3 +137,22 @@ def test_no_error_within_the_margin_changes_what_is_not_near(name, margin):
         moved = space.softmax(logits + margin * torch.randint(2, logits.shape))
         assert (decisions(moved) == decisions(probs))[far].all()
         assert (moved - probs)[far].abs().max() <= 0.1
+
+
+def test_familiarity_and_sets_are_those_of_float32(images, monkeypatch):
+    call = native.NativeEngine.__call__
+
+    def roughly(self, pixels):
+        features, logits = call(self, pixels)
+        return Encoded(features * (1 + self.narrow * 0.004 * (1e4 * features).sin()), logits)
+
+    monkeypatch.setattr(native.NativeEngine, "__call__", roughly)
+    model = undecided(images, {"x": ["a", "b", "c"]})
+    fastflow.calibrate(model, labelled(images, model), coverage=0.3, sets=0.7, false_alarms=0.5)
+    exact, found = (fastflow.sample(model, images, precision=p) for p in ("float32", "auto"))
+    assert found.familiar.equal(exact.familiar) and found.sets.equal(exact.sets)
+    assert 0 < found.reruns < COUNT
+    monkeypatch.setattr(reruns, "MARGINS", {"half": 0})
+    fastflow.optimize(model := copy.deepcopy(model))
+    rough = fastflow.sample(model, images)
+    assert not rough.familiar.equal(exact.familiar) and not rough.sets.equal(exact.sets)

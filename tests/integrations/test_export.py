@@ -52,11 +52,12 @@ def test_the_whole_model_with_its_decision_for_any_batch(tmp_path, score):
     data = list(zip(images, [0, 1] * 20, strict=True))
     fastflow.calibrate(model, data, coverage=0.8, score=score, solver="heun", steps=2, n=30)
     done = fastflow.export(model, path, images=images[:3])
-    assert (done.images, done.outputs[-1]) == (15, "accepted")
+    assert (done.images, done.outputs[-2:]) == (15, ["accepted", "reason"])
     assert model.classifier.training
     for count in (1, 40):
         found, facts = run(path, images=images[:count])
         expected = fastflow.sample(model, images[:count], precision="float32")
+        assert found.pop("reason").equal(expected.reasons)
         for name, tensor in found.items():
             torch.testing.assert_close(tensor, getattr(expected, name), atol=1e-4, rtol=0)
     assert 0 < found["accepted"].sum() < 40

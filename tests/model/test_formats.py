@@ -85,7 +85,7 @@ def folder(tmp_path_factory):
 def test_a_model_gives_the_answers_that_it_gave(folder, name, precision):
     expected = json.loads((folder / "expected.json").read_text())[f"{name} {precision}"]
     found = answers(fastflow.load(folder / name), precision=precision)
-    assert found.keys() == expected.keys()
+    assert all(name.endswith(("reason", "accepted")) for name in found.keys() - expected.keys())
     for column, cells in expected.items():
         assert found[column] == pytest.approx(cells, abs=1e-3 if precision == "int8" else 1e-4)
 

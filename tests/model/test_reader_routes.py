@@ -171,7 +171,7 @@ def test_an_edit_of_the_reader_is_followed_and_voids_the_threshold(model):
     [(0, "gone", "no layer 'gone'"), (4, 10**6, "cannot be read"), (3, 10**9, "do not fit")],
 )
 def test_a_damaged_tap_is_refused(fitted, tmp_path, field, value, message):
-    model, taps = copy.deepcopy(fitted), [list(tap) for tap in fitted.head.taps]
+    model, taps = copy.deepcopy(fitted), [list(tap) for tap in fitted.head.reader_taps]
     taps[0][field] = value
     model.head.reader.taps = [Tap(*fields) for fields in taps]
     model.save(tmp_path)
@@ -222,7 +222,7 @@ def test_a_refit_keeps_the_earlier_reader_only_if_it_may(fitted, taps):
     model = copy.deepcopy(fitted)
     model.taps = taps
     assert not fastflow.fit(model, sides(4, 3), VAL, **QUICK).improved
-    assert model.head.taps == (fitted.head.taps if taps else ())
+    assert model.head.reader_taps == (fitted.head.reader_taps if taps else ())
     assert torch.equal(exact(model), exact(fitted)) == bool(taps)
 
 
@@ -233,7 +233,7 @@ def test_a_refit_keeps_the_earlier_reader_only_if_it_may(fitted, taps):
 )
 def test_only_what_is_asked_for_is_read(options, layers):
     fastflow.fit(model := new_model(**options), TRAIN, VAL, **QUICK)
-    assert [tap.layer for tap in model.head.taps] == layers
+    assert [tap.layer for tap in model.head.taps] == layers * 2  # the reader, and familiarity
     assert (right(model) > 0.9) == bool(layers) == (model.head.reader is not None)
 
 
@@ -325,4 +325,4 @@ def test_fit_features_keeps_the_width_that_it_was_given(fitted, labels):
         truth = labels(features).long() ^ (torch.arange(len(pairs)) % 7 == 0)
         sets.append((features, torch.zeros(len(pairs), 2), truth))
     assert fastflow.fit_features(model, *sets, steps=1, progress=False).improved
-    assert model.head.taps == fitted.head.taps
+    assert model.head.reader_taps == fitted.head.reader_taps
