@@ -36,6 +36,14 @@ class Unfit(ValueError):
     """An engine would not compute what the classifier does."""
 
 
+class Beyond(OverflowError):
+    """Some images of a batch lie outside the range that an engine's precision was checked for."""
+
+    def __init__(self, found: Encoded, rows: list[int]) -> None:
+        super().__init__("the classifier's activations are out of range")
+        self.found, self.rows = found, rows
+
+
 def first_line(error: Exception) -> str:
     """A tracer's message goes on for pages."""
     return str(error).strip().partition("\n")[0] or repr(error)

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from fastflow.common.files import atomic, cache_folder
@@ -19,7 +20,7 @@ from fastflow.engines.torch import TorchEngine
 from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
-PROBES = 12  # which give the size of the error to about a fifth
+CONTRASTS = (1, 1, 1, 2, 2, 2, 4, 4, 4, 8, 8, 8)  # twelve give the size of the error to a fifth
 MOST_FILES = 128  # of under a megabyte each for most classifiers
 
 
@@ -31,11 +32,20 @@ class Measured:
     margins: "WeakKeyDictionary[Any, Any]" = field(default_factory=WeakKeyDictionary)
 
 
+def more_probes(model: Model, shape: Shape) -> Tensor:
+    """The usual three, and others of more contrast, up to blown highlights and black shadows."""
+    pixels = probes(model, shape, len(CONTRASTS))
+    middle = 0.5 if pixels.is_floating_point() else 128
+    gains = torch.tensor(CONTRASTS, device="cpu").view(-1, *[1] * len(shape))
+    stretched = (pixels.double() - middle) * gains + middle
+    return (stretched if pixels.is_floating_point() else stretched.clamp(0, 255)).to(pixels.dtype)
+
+
 def measure(
-    model: Model, run: Callable[[Tensor], Encoded], shape: Shape, digest: str | None = None
+    model: Model, run: Callable[[Tensor], Encoded], pixels: Tensor, digest: str | None = None
 ) -> Measured:
     """With a `digest` of all that decides the classifier's answers, they are cached under it."""
-    pixels, eager = probes(model, shape, PROBES), TorchEngine(model)
+    eager = TorchEngine(model)
     if digest is None:
         return Measured(eager(pixels), run(pixels))
     path = cache_folder("engines") / f"{digest}.safetensors"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastflow.engines import native, onnxruntime, tracing
 from fastflow.engines.base import EXACT, Engine, Shape, Unfit, compare, probes
-from fastflow.engines.measured import PROBES, Measured, measure
+from fastflow.engines.measured import CONTRASTS, Measured, measure, more_probes
 from fastflow.engines.native.lowering import lower
 from fastflow.engines.native.steps import Program
 from fastflow.engines.onnxruntime.operators import RULES
@@ -57,7 +57,8 @@ def prepare_int8(model: Model, shape: Shape) -> Prepared:
     except Unfit as why:
         log.info("int8 does not run on the kernels: %s", why)
     graph = onnxruntime.OnnxRuntimeEngine(model.int8_graph(shape), model.preprocess)
-    return Prepared(graph, "int8", measure(model, graph, shape))
+    # Its ranges are those of the user's images, which it would clip a stark probe to.
+    return Prepared(graph, "int8", measure(model, graph, probes(model, shape, len(CONTRASTS))))
 
 
 def _trace(model: Model, shape: Shape) -> tracing.Trace:
@@ -74,11 +75,9 @@ def _lower(traced: tracing.Trace, precision: str) -> Program:
 
 def _native(model: Model, shape: Shape, program: Program, precision: str) -> Prepared:
     engine = native.NativeEngine(program, model.preprocess, precision)
-    digest = native.digest(program, model.prepare(probes(model, shape, PROBES)))
-    try:
-        measured = measure(model, engine, shape, digest)
-    except OverflowError as error:
-        raise Unfit(str(error)) from None
+    pixels = more_probes(model, shape)
+    digest = native.digest(program, model.prepare(pixels))
+    measured = measure(model, engine.set_limits, pixels, digest)
     if precision in TOLERANCES:
         # Three, as for every engine. The others only measure the rounding.
         first = (Encoded(*(t[:3] for t in own)) for own in (measured.found, measured.right))

@@ -12,15 +12,16 @@ from fastflow.backends.triton import Triton
 from fastflow.common import qualification
 from fastflow.common.weight_cache import WeightCache
 from fastflow.engines import costs, processor, tracing
-from fastflow.engines.base import Engine, Shape, Unfit, first_line, probes, require_rows
+from fastflow.engines.base import Beyond, Engine, Shape, Unfit, first_line, probes, require_rows
 from fastflow.engines.cudnn import CudnnEngine, qualify
-from fastflow.engines.measured import Measured, measure
+from fastflow.engines.measured import Measured, measure, more_probes
 from fastflow.engines.torch import TorchEngine, holds_in_half
 from fastflow.head.rows import Encoded
 from fastflow.inputs.images import Images, as_items, float_shape, read_batches
 from fastflow.model.model import Model
 
 GPU = "cuda"
+WIDER: dict[str | None, str] = {"int8": "half", "half": "float32"}
 TASKS = 4  # for each thread in a batch, so that the wait for the last is a small part of it
 
 log = logging.getLogger("fastflow")
@@ -125,6 +126,9 @@ class Runner:
             found = engine(pixels)
             require_rows(found, len(pixels))
             return found
+        except Beyond as beyond:
+            exact = Runner(self.model, len(beyond.rows), "float32", weights=self.checked)
+            return beyond.found.with_rows(beyond.rows, exact(pixels[beyond.rows]))
         except OverflowError:
             fallback = TorchEngine(self.model)
             if engine == fallback:
@@ -143,6 +147,10 @@ class Runner:
             fallback, self.engine = TorchEngine(self.model, slot.precision == "half"), "torch"
         # Outside the handlers, whose traceback holds the failed batch's memory.
         return self.run(fallback, pixels)
+
+    def wider(self, count: int) -> "Runner":
+        """For `count` images that must run again, in the next wider type."""
+        return Runner(self.model, count, WIDER[self.asked], weights=self.checked)
 
     def prepare(self, shape: Shape) -> Engine:
         """Get the engine ready now, whatever it costs."""
@@ -181,7 +189,9 @@ class Runner:
                 self.weights.seal()
                 if holds_in_half(model, shape):
                     slot.precision = "half"
-                    slot.rounding = measure(model, TorchEngine(model, half=True), shape)
+                    slot.rounding = measure(
+                        model, TorchEngine(model, half=True), more_probes(model, shape)
+                    )
             return slot
 
         key = (
@@ -224,7 +234,9 @@ class Runner:
         try:
             if slot.engine is None and self.on_gpu:
                 engine = self._cudnn(shape, slot.precision == "half", wait)
-                slot.rounding = slot.rounding and measure(self.model, engine, shape)
+                slot.rounding = slot.rounding and measure(
+                    self.model, engine, more_probes(self.model, shape)
+                )
                 slot.engine = engine
             elif slot.engine is None:
                 made = processor.prepare(self.model, shape, self.asked or "float32", general=wait)

@@ -25,6 +25,12 @@ class Encoded(NamedTuple):
         first, *rest = parts
         return cls(*map(torch.cat, zip(first, *rest, strict=True))) if rest else first
 
+    def with_rows(self, rows: list[int], other: "Encoded") -> "Encoded":
+        """In the other's type, which may be wider."""
+        index = torch.tensor(rows, device=self.logits.device)
+        pairs = zip(self, other, strict=True)
+        return Encoded(*(own.to(new.dtype).index_copy(0, index, new) for own, new in pairs))
+
 
 def as_rows(head: Head, features: Any, logits: Any) -> Encoded:
     """[images, width] features and [images, state] logits. Their values are not read.

@@ -4,9 +4,8 @@ from contextlib import suppress
 
 from fastflow.common.weight_cache import freeze, weight_cache
 from fastflow.engines.base import Shape, Unfit
-from fastflow.engines.runner import Runner
+from fastflow.engines.runner import WIDER, Runner
 from fastflow.inference.job import require_model
-from fastflow.inference.reruns import WIDER
 from fastflow.model.model import Model
 from fastflow.sampler.operators import operator_head
 from fastflow.sampler.options import Options, Precision
@@ -42,11 +41,11 @@ def optimize(
             if model.preprocess is None:
                 raise ValueError("this model does not know its input's size: pass shape=")
             shape = (model.preprocess.channels, *model.preprocess.size)
-        own = precisions.classifier
-        name = Runner(model, 1, own, weights=caches[-1]).prepare(tuple(shape)).name
-        while model.device.type == "cpu" and (own := WIDER.get(own)):
-            with suppress(Unfit):  # for the images that run again
-                Runner(model, 1, own, weights=caches[-1]).prepare(tuple(shape))
+        runner = Runner(model, 1, precisions.classifier, weights=caches[-1])
+        name = runner.prepare(tuple(shape)).name
+        while not runner.on_gpu and runner.asked in WIDER:  # for the images that run again
+            with suppress(Unfit):
+                (runner := runner.wider(1)).prepare(tuple(shape))
     for found in caches:
         freeze(found)
     return name

@@ -1,34 +1,34 @@
 """Keeps a narrow classifier's decisions those of float32, by running doubtful images again."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastflow.common.tensors import slices
 from fastflow.engines.measured import Measured
 from fastflow.engines.runner import Runner
 from fastflow.head.noise import noise_source
 from fastflow.head.rows import Encoded, as_rows
 from fastflow.inference.job import Job
-from fastflow.inputs.images import float_shape, read_batches
 from fastflow.sampler.boundaries import Margins
 from fastflow.sampler.draw import Batch, draw
 from fastflow.sampler.result import Provenance, Result
 
-# The margin in log-odds, as a multiple of the root mean square error on the probes. Real images had
-# up to twice the probes' error, and the worst of them five times their own. int8 is asked for by
+# The margin in log-odds, as a multiple of the root mean square error on the probes. Real images err
+# about as much as the probes, and the worst of them five times that. int8 is asked for by
 # name, for its speed, and takes the smaller margin.
-MARGINS = {"half": 12, "int8": 6}
-WIDER: dict[str | None, str] = {"int8": "half", "half": "float32"}
+MARGINS = {"half": 10, "int8": 5}
 MOST_MOVED = 0.02  # that a probability may, unless int8 was asked for
 # A probe's error grows with its logits. One whose logits deviate by more than this is like no image
 # near a boundary, and counts as if they did not.
 USUAL_LOGITS = 5
 SCREEN_DRAWS = 32  # for the head's own share of the error
+
+Reader = Callable[[list[int]], Tensor]  # some rows of a job, as `read_batch` gives them
 
 
 class Reruns:
@@ -39,21 +39,20 @@ class Reruns:
         self.rows: list[int] = []
         self.done = 0
 
-    def settle(self, result: Result, items: Any) -> None:
-        """Replaces the doubtful rows of the result for these entries of `as_items`."""
+    def settle(self, result: Result, pixels: Tensor | Reader) -> None:
+        """Replaces the doubtful rows. `pixels` is what the classifier took, or reads that."""
         if rows := self._doubtful(result):
             job = self.job
-            batches = (job.read(as_rows(job.head, *part)) for part in self._again(items, rows))
+            batches = (job.read(as_rows(job.head, *part)) for part in self._again(pixels, rows))
             result.replace_rows(rows, job.draw(batches, len(result), rows=rows))
 
     def __call__(self, pixels: Tensor) -> Encoded:
-        """The features and logits, with those of doubtful images in float32."""
+        """The features and logits, with those of doubtful images from a wider type."""
         found, job = self.runner(pixels), self.job
         if self.runner.rounding is None or not all(t.isfinite().all() for t in found):
             self.done += len(pixels)
         elif rows := self._doubtful(job.with_shared_noise()(*found)):
-            for own, new in zip(found, Encoded.join(self._again(pixels, rows)), strict=True):
-                own[rows] = new.to(own.dtype)
+            found = found.with_rows(rows, Encoded.join(self._again(pixels, rows)))
         return found
 
     def sign(self, provenance: Provenance) -> Provenance:
@@ -79,13 +78,10 @@ class Reruns:
         self.rows += (first + row for row in rows)
         return rows
 
-    def _again(self, items: Any, rows: list[int]) -> Iterator[Encoded]:
-        own = items[rows] if isinstance(items, Tensor | np.ndarray) else [items[i] for i in rows]
-        model, checked = self.job.model, self.runner.checked
-        wide = Runner(model, len(rows), WIDER[self.runner.asked], float_shape(own), checked)
-        return map(
-            Reruns(self.job, wide), read_batches(own, model.preprocess, wide.size, wide.on_gpu)
-        )
+    def _again(self, pixels: Tensor | Reader, rows: list[int]) -> Iterator[Encoded]:
+        read = pixels.__getitem__ if isinstance(pixels, Tensor) else pixels
+        wide = Reruns(self.job, self.runner.wider(len(rows)))
+        return (wide(read(rows[part])) for part in slices(len(rows), self.runner.size))
 
 
 def _novelty_error(job: Job, rounding: Measured) -> float:

@@ -1,12 +1,23 @@
 """`sample` and `sample_features`."""
 
+from functools import partial
 from typing import Any
+
+import torch
 
 from fastflow.head.noise import Noise
 from fastflow.inference.job import Job
 from fastflow.inference.pipeline import Pipeline
 from fastflow.inference.reruns import Reruns
-from fastflow.inputs.images import Images, as_items, file_names, float_shape, read_batches
+from fastflow.inputs.images import (
+    Images,
+    as_items,
+    file_names,
+    float_shape,
+    has_streams,
+    read_again,
+    read_batches,
+)
 from fastflow.model.model import Model
 from fastflow.sampler.result import Result
 
@@ -50,9 +61,10 @@ def sample(
     items = as_items(images)
     runner = job.runner(len(items), float_shape(items))
     pixels = read_batches(items, model.preprocess, runner.size, runner.on_gpu)
-    result = job.draw(map(Pipeline(job, runner), pixels), len(items))
+    kept = list(pixels) if has_streams(items) else None  # as not all can be read twice
+    result = job.draw(map(Pipeline(job, runner), kept or pixels), len(items))
     reruns = Reruns(job, runner)
-    reruns.settle(result, items)
+    reruns.settle(result, torch.cat(kept) if kept else partial(read_again, items, model.preprocess))
     result.provenance = reruns.sign(result.provenance)
     result.files = file_names(items)
     return result

@@ -124,6 +124,18 @@ def read_batches(
     return read_ahead(read, items, size)
 
 
+def has_streams(items: Any) -> bool:
+    return isinstance(items, list) and any(map(is_stream, items))
+
+
+def read_again(items: Any, preprocess: Preprocess | None, rows: list[int]) -> Tensor:
+    """`read_batch` for some items that it has passed. A few floats alone might look like others."""
+    own = [items[row] for row in rows]
+    return (
+        torch.stack(list(map(as_tensor, own))) if _is_float(own[0]) else read_batch(own, preprocess)
+    )
+
+
 def read_ahead(read: Callable[..., T], items: Any, size: int, workers: int = 0) -> Iterator[T]:
     """Reads each batch while the caller works on the last: on threads, or in worker processes."""
     parts = (items[part] for part in slices(len(items), size))

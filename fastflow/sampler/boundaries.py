@@ -37,8 +37,8 @@ class Margins:
         if self.hopeless:
             return np.ones(len(probs), bool)
         top = np.maximum.reduceat(probs, self.starts, axis=1)
-        rivals = probs > (top * self.ratios).astype(probs.dtype).take(self.attribute, axis=1)
-        near = rivals.sum(axis=1) > len(self.starts)
+        rivals = probs > (top * self.ratios).take(self.attribute, axis=1)
+        near = (np.add.reduceat(rivals, self.starts, axis=1, dtype=np.int32) > 1).any(axis=1)
         if calibration is None and self.moves_little:
             return near
         # No other class's probability can move further than the likeliest one's bound.

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from fastflow.backends import cpu
 from fastflow.engines import native, tracing
-from fastflow.engines.base import Unfit
+from fastflow.engines.base import Beyond, Unfit
 from fastflow.engines.native import memory, packing
 from fastflow.engines.native.lowering import lower
 from fastflow.engines.native.steps import Kind
@@ -209,13 +209,24 @@ def test_no_values_overflow_a_sum_and_none_that_is_not_a_number_is_lost(isa):
         for place in range(4):
             x = torch.ones(2, 4096, 2, 2)
             x[1, 77].view(-1)[place] = math.nan
-            (features, _), finite = engine.network.run(
-                x.numpy(), engine.as_they_are, 1, engine.spare[0].repeat(4)
-            )
+            features, _, coarseness = engine.run(x)
             assert torch.tensor(features).isnan().all(dim=1).tolist() == [False, True]
-            assert not finite
-    with pytest.raises(OverflowError):
-        engine_of(program, "half", isa)(torch.full((1, 4096, 2, 2), 1e25))
+            assert coarseness[:, 0].tolist() == [0, math.inf]
+
+
+@pytest.mark.parametrize("name", ["residual", "attention", "squeeze and excite"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_image_far_beyond_the_probes_is_named(name, threads):
+    engine, x = (
+        engine_of(program_of(CASES[name], (20, 7, 9)), "half", SETS[0]),
+        torch.randn(7, 20, 7, 9),
+    )
+    engine.set_limits(x)
+    on_threads(engine, 1.1 * x, threads)
+    x[1, 3, 0, 0], x[4, 19, 6, 8], x[6, 0, 3, 3] = 1e4, -1e25, math.nan
+    with pytest.raises(Beyond) as caught:
+        on_threads(engine, x, threads)
+    assert caught.value.rows == [1, 4, 6]
 
 
 @pytest.mark.parametrize("isa", SETS)

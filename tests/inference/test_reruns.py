@@ -8,11 +8,12 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 import fastflow
 from fastflow.common.thresholds import Calibration
 from fastflow.engines import native
-from fastflow.head.rows import Encoded
+from fastflow.engines.runner import Runner
 from fastflow.head.space import Space
 from fastflow.inference import reruns
 from fastflow.sampler import scores
@@ -27,13 +28,13 @@ COUNT = 600
 @pytest.fixture(autouse=True)
 def rough(monkeypatch):
     """Every narrow engine errs by enough to change some decisions, and the same for one image."""
-    call = native.NativeEngine.__call__
+    run = native.NativeEngine.run
 
     def roughly(self, pixels):
-        features, logits = call(self, pixels)
-        return Encoded(features, logits + self.narrow * 0.008 * (1e4 * logits).sin())
+        features, logits, coarseness = run(self, pixels)
+        return features, logits + self.narrow * 0.008 * np.sin(1e4 * logits), coarseness
 
-    monkeypatch.setattr(native.NativeEngine, "__call__", roughly)
+    monkeypatch.setattr(native.NativeEngine, "run", roughly)
 
 
 @pytest.fixture
@@ -42,14 +43,14 @@ def images():
     return (colours + torch.randint(-40, 40, (COUNT, 3, 16, 16))).byte()
 
 
-def undecided(images, classes=None, unet=False):
+def undecided(images, classes=None, unet=False, preprocess=PREPROCESS):
     """A model whose labels are all close."""
     classes = classes or {"x": ["a", "b"]}
     net = TinyNet(sum(map(len, classes.values()))).eval()
     with torch.no_grad():
         net.fc.weight *= 4
         net.fc.bias -= net(PREPROCESS.normalise(images)).mean(dim=0)
-    model = fastflow.Model(net, classes, preprocess=PREPROCESS)
+    model = fastflow.Model(net, classes, preprocess=preprocess)
     fastflow.optimize(randomise(model) if unet else model)
     return model
 
@@ -92,11 +93,26 @@ def test_an_image_that_runs_again_keeps_its_own_noise(images, noise, keep_draws)
         torch.testing.assert_close(found.draws[again], exact.draws[again], atol=1e-3, rtol=0)
 
 
+class Once:
+    """A stream that cannot seek, and that nothing can remember."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data):
+        self.data = data
+
+    def read(self):
+        data, self.data = self.data, b""
+        return data
+
+
 def test_tables_reports_and_uploads_have_them_too(images, tmp_path):
-    model, uploads = undecided(images), []
+    """With a crop, which must not be taken twice."""
+    cropping = fastflow.Preprocess(16, PREPROCESS.mean, PREPROCESS.std, resize=24)
+    model, uploads = undecided(images, preprocess=cropping), []
     for i, image in enumerate(images[:300]):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(path := tmp_path / f"{i:03}.png")
-        uploads.append(io.BytesIO(path.read_bytes()))
+        uploads.append(Once(path.read_bytes()))
     fastflow.calibrate(model, data := labelled(images, model), coverage=0.6)
     exact = fastflow.sample(model, images, precision="float32")
     fastflow.predict(model, tmp_path, out := io.StringIO())
@@ -111,6 +127,32 @@ def test_tables_reports_and_uploads_have_them_too(images, tmp_path):
     )
     assert seen.runner.rows and seen.result(job).accepted.equal(exact.accepted)
     assert seen.result(job).labels.equal(exact.labels)
+
+
+def test_a_channel_that_no_probe_excites_does_not_drown_the_others():
+    net = nn.Sequential(
+        *(nn.Conv2d(3, 32, 1), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2)),
+    ).requires_grad_(False)
+    net[0].weight[0], net[0].bias[0], net[2].weight[:, 0] = 1e4, -2e5, 0
+    images = torch.randn(40, 3, 16, 16)
+    images[::2, :, 4:12, 4:12] += 12
+    model = fastflow.Model(net, ["a", "b"], input_shape=(3, 16, 16))
+    fastflow.optimize(model, (3, 16, 16))
+    exact, found = Runner(model, 40, None)(images), Runner(model, 40)(images)
+    errors = (found.features - exact.features).norm(dim=1) / exact.features.norm(dim=1)
+    assert errors[::2].max() < 1e-5 < errors[1::2].max() < 1e-3
+
+
+def test_floats_that_passed_as_a_batch_are_not_judged_again(images):
+    floats = PREPROCESS.normalise(images)
+    floats[:, 0, 0, 0], floats[-1, 0, 0, 1] = 30, -30
+    assert fastflow.sample(undecided(images), floats).reruns
+
+
+def test_an_attribute_with_no_margin_hides_no_tie_in_another():
+    margins = Margins(Space((2, 2)), np.array([0, 0.05]), 0.02)
+    assert margins.near(np.array([[0.9, 0.1, 0.5001, 0.4999]]), None).all()
 
 
 def test_a_threshold_on_draws_keeps_the_classifier_in_float32(images):

@@ -176,6 +176,19 @@ void encode(const float* from, Index stride, Index count, Index depth, const Row
   });
 }
 
+INLINE Floats add_steps(Floats sum, const float* steps, Index count) {
+  for_vectors(count, [&](Index i, Index some) INLINE_LAMBDA { sum += load_some(steps + i, some); });
+  return sum;
+}
+
+// Adds to an image's coarseness. Other threads may be doing the same.
+INLINE void note_steps(const Task& task, Index image, Floats sum) {
+  float* place = task.coarseness + (task.first + image) * task.coarseness_stride;
+  const float total = sum_lanes(sum);
+#pragma omp atomic
+  *place += total;
+}
+
 // Rows of floats as they are, or else encoded in `room`.
 template <class M>
 INLINE Rows operands(const float* from, Index stride, Index count, Index depth, const Rows& room) {

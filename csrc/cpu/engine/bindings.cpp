@@ -101,8 +101,9 @@ std::unique_ptr<Network> make(const std::string& isa, const py::list& steps,
                       field<Index>(layout, "early_floats"), field<Index>(layout, "image_floats")});
 }
 
-py::tuple run(const Network& network, const py::array& pixels, const Dense<float>& affine,
-              int threads, Dense<float> memory) {
+// The outputs, and then the coarseness.
+py::list run(const Network& network, const py::array& pixels, const Dense<float>& affine,
+             int threads, Dense<float> memory) {
   const bool bytes = py::array_t<std::uint8_t>::check_(pixels);
   const int* sizes = network.steps()[0].sizes + kAxes - 3;
   require(bytes || py::array_t<float>::check_(pixels), "the pixels must be uint8 or float32");
@@ -111,12 +112,13 @@ py::tuple run(const Network& network, const py::array& pixels, const Dense<float
           "the pixels have the wrong shape");
   require(threads > 0 && memory.size() >= network.memory_floats(threads, pixels.shape(0)),
           "there must be a thread, and memory for each");
-  Call call = {{pixels.data(), {}, bytes, affine.data(), affine.data() + sizes[2]},
-               pixels.strides(0),
-               pixels.shape(0),
-               {},
-               threads,
-               memory.mutable_data()};
+  Dense<float> coarseness({pixels.shape(0), py::ssize_t(network.steps().size())});
+  std::fill_n(coarseness.mutable_data(), coarseness.size(), 0.0f);
+  Call call = {};
+  call.pixels = {pixels.data(), {}, bytes, affine.data(), affine.data() + sizes[2]};
+  call.image_stride = pixels.strides(0), call.images = pixels.shape(0);
+  call.coarseness = coarseness.mutable_data();
+  call.threads = threads, call.memory = memory.mutable_data();
   for (int i = 0; i < 3; ++i) call.pixels.strides[i] = pixels.strides(i + 1) / pixels.itemsize();
   py::list outputs;
   for (const auto& output : network.outputs()) {
@@ -124,16 +126,19 @@ py::tuple run(const Network& network, const py::array& pixels, const Dense<float
     call.outputs.push_back(array.mutable_data());
     outputs.append(array);
   }
-  bool finite = true;
-  {
-    py::gil_scoped_release unlocked;
-    network.run(call);
-    for (std::size_t i = 0; i < call.outputs.size(); ++i) {
-      const Index count = call.images * network.outputs()[i].size;
-      for (Index k = 0; k < count; ++k) finite &= std::isfinite(call.outputs[i][k]);
+  outputs.append(coarseness);
+  py::gil_scoped_release unlocked;
+  network.run(call);
+  // The first step narrows nothing, and its coarseness is infinite if an output is not a number.
+  for (std::size_t i = 0; i < call.outputs.size(); ++i) {
+    const Index size = network.outputs()[i].size;
+    for (Index image = 0; image < call.images; ++image) {
+      int spoilt = 0;
+      for (Index k = 0; k < size; ++k) spoilt |= !std::isfinite(call.outputs[i][image * size + k]);
+      if (spoilt) call.coarseness[image * network.steps().size()] = INFINITY;
     }
   }
-  return py::make_tuple(outputs, finite);
+  return outputs;
 }
 
 // Each of [count, depth, columns] matrices, end to end.

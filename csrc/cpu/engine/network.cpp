@@ -51,7 +51,11 @@ void Network::run_group(const Call& call, Index first_image, Task task) const {
     }
   };
   const auto run_steps = [&](Index first, Index last) {
-    for (Index i = first; i < last; ++i, wait()) kernels_.run(steps_[i], task);
+    task.coarseness_stride = steps_.size();
+    for (Index i = first; i < last; ++i, wait()) {
+      task.coarseness = call.coarseness + first_image * task.coarseness_stride + i;
+      kernels_.run(steps_[i], task);
+    }
   };
   for (task.first = 0, task.images = 1; task.first < task.group; ++task.first) {
     Pixels pixels = call.pixels;
@@ -102,7 +106,7 @@ void Network::run(const Call& call) const {
     for (Index first = dealt; first < call.images; first += layout_.group) {
       const int group = int(std::min<Index>(layout_.group, call.images - first));
       run_group(call, first,
-                {memory, group, 0, 0, thread, threads, call.memory + thread * scratch_});
+                {memory, group, 0, 0, thread, threads, call.memory + thread * scratch_, {}, 0});
     }
   });
 }

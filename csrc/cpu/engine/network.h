@@ -13,6 +13,7 @@ struct Call {
   Index image_stride;  // in bytes
   Index images;
   std::vector<float*> outputs;
+  float* coarseness;  // [images][steps], zeros at first
   int threads;
   float* memory;  // `memory_floats(threads, images)` of it, starting on a cache line
 };

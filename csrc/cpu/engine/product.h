@@ -179,6 +179,7 @@ Index convolve(const Step& step, const Task* task) {
   const Share own =
       share(*task, count_of(step, *task, kChannel), divide_up(columns, kPanel), 12, 0.125f);
   const Sink sink = sink_of(step, *task);
+  const bool notes = M::kPerWord > 1 && own.columns.first == 0;  // once for each row
   const bool direct = is_matrix(step, *task);
   float* gathered = reinterpret_cast<float*>(windows.words);
   for (Index i = 0, blocks = divide_up(own.rows.size(), block); i < blocks; ++i) {
@@ -200,6 +201,12 @@ Index convolve(const Step& step, const Task* task) {
         encode<M>(gathered, windows.stride, some.size(), depth, room.from(row - rows.first));
       }
     }
+    const Index each = lines_of(step) * columns_of(step);
+    for (Index row = rows.first, end; notes && row < rows.last; row = end) {
+      end = least(rows.last, (row / each + 1) * each);
+      note_steps(*task, row / each,
+                 add_steps(Floats{}, room.steps + (row - rows.first), end - row));
+    }
     multiply<M>(left, rows.size(), right, own.columns, sink.at(rows.first, 0));
   }
   return 0;
@@ -217,6 +224,7 @@ Index matmul(const Step& step, const Task* task) {
   if (!task) return scratch + depth * kLanes - start;
 
   const Share own = share(*task, count_of(step, *task, kColumn), columns_of(step), 0, 24);
+  const Index each = count_of(step, *task, kColumn) / task->images;
   for (Index index = own.rows.first; index < own.rows.last; ++index) {
     const auto at = [&](const View& view) { return address(view, step, *task, kColumn, index); };
     const Index stride = step.x.strides[kColumn];
@@ -227,6 +235,8 @@ Index matmul(const Step& step, const Task* task) {
       const Range rows = own.columns.part(i, blocks);
       const Rows left =
           operands<M>(at(step.x) + rows.first * stride, stride, rows.size(), depth, room);
+      if (M::kPerWord > 1)
+        note_steps(*task, index / each, add_steps(Floats{}, room.steps, rows.size()));
       multiply<M>(left, rows.size(), {packed, int(depth), int(columns)},
                   {0, divide_up(columns, kPanel)}, sink.at(rows.first, 0));
     }

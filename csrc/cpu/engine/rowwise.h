@@ -84,11 +84,7 @@ inline void softmax(const Step& step, const Task& task) {
     for_vectors(size, [&](Index k, Index count) INLINE_LAMBDA {
       tops = at_least(tops, some_lanes(load(x + k), count, -kInfinity));
     });
-    UNROLL for (int half = kLanes / 2; half; half /= 2) {
-      Ints lanes{};
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane ^ half;
-      tops = at_least(tops, permute(tops, lanes));
-    }
+    tops = largest_lane(tops);
     for_vectors(size, [&](Index k, Index count) INLINE_LAMBDA {
       const Floats power = some_lanes(power_of_two((load(x + k) - tops) * scale), count, 0);
       store(task.scratch + k, power);

@@ -88,6 +88,9 @@ struct Task {
   int first, images;  // of those, the ones to compute
   int thread, threads;
   float* scratch;
+  // For each image of the group: the sum of the steps of the rows that are narrowed.
+  float* coarseness;
+  Index coarseness_stride;
 };
 
 struct Kernels {

@@ -77,6 +77,16 @@ INLINE Floats load_strided(const float* from, Index stride, Index count) {
 
 INLINE Floats absolute(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
+// In every lane.
+INLINE Floats largest_lane(Floats x) {
+  UNROLL for (int half = kLanes / 2; half; half /= 2) {
+    Ints lanes{};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane ^ half;
+    x = at_least(x, permute(x, lanes));
+  }
+  return x;
+}
+
 // Lane i holds the lanes of x[i], combined. That takes a quarter of the shuffles of one at a time.
 template <int Count = kLanes, class Combine>
 INLINE Floats combine_each(const Floats* x, Combine combine) {

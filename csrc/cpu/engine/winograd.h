@@ -122,6 +122,7 @@ Index winograd(const Step& step, const Task* task) {
   for (Index k = 0; k < depth; k += kLanes) store(zeros + k, Floats{});
   const Index tiles = divide_up(lines_of(step), Tile) * divide_up(columns_of(step), Tile);
   const Share own = share(*task, task->images * tiles, divide_up(columns, kPanel), 12, 0.3f);
+  const bool notes = M::kPerWord > 1 && own.columns.first == 0;  // once for each row
   const Sink sink = sink_of(step, *task);
   for (Index b = 0, blocks = divide_up(own.rows.size(), block); b < blocks; ++b) {
     const Range some = own.rows.part(b, blocks);
@@ -135,6 +136,14 @@ Index winograd(const Step& step, const Task* task) {
       if constexpr (M::kPerWord > 1) {
         encode<M>(values, stride, kPoints, depth, points.from(i), spacing);
       }
+    }
+    for (Index i = 0, end; notes && i < some.size(); i = end) {
+      end = least(some.size(), (corners[i].image + 1) * tiles - some.first);
+      Floats sum{};
+      for (Index point = 0; point < kPoints; ++point) {
+        sum = add_steps(sum, points.steps + point * spacing + i, end - i);
+      }
+      note_steps(*task, corners[i].image, sum);
     }
     for (Index panel = own.columns.first; panel < own.columns.last; ++panel) {
       const Index column = panel * kPanel, words = words_of<M>(depth);

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from fastflow.backends import cpu
+from fastflow.engines.base import Beyond
 from fastflow.engines.native.packing import pack
 from fastflow.engines.native.steps import Program, View, aligned
 from fastflow.head.rows import Encoded
@@ -17,6 +18,9 @@ from fastflow.inputs.preprocess import Preprocess
 
 # Multiplications of each thread in one call, a second at most, so that Ctrl-C is heard.
 CALL_MULTIPLICATIONS = 4e10
+# One large value coarsens its whole row. The measured error says nothing of an image whose rows
+# are this many times as coarse as any probe's, in any layer.
+HEADROOM = 3
 
 
 def precisions() -> tuple[str, ...]:
@@ -41,11 +45,28 @@ class NativeEngine:
         work = sum(math.prod(step.sizes[:-1]) * step.weights.size for step in weighted)
         self.at_once = max(1, int(CALL_MULTIPLICATIONS / max(work, 1)))
         self.spare: list[np.ndarray] = []  # working memory, one piece for each caller at a time
+        self.limits: np.ndarray | None = None  # of each step's coarseness, once the probes have run
 
     def __call__(self, pixels: Tensor) -> Encoded:
+        features, logits, coarseness = self.run(pixels)
+        found = Encoded(torch.from_numpy(features), torch.from_numpy(logits))
+        if self.limits is not None and not (within := coarseness <= self.limits).all():
+            raise Beyond(found, (~within.all(axis=1)).nonzero()[0].tolist())
+        return found
+
+    def set_limits(self, pixels: Tensor) -> Encoded:
+        """Takes these as the images that the engine's error is measured on, and runs them."""
+        features, logits, coarseness = self.run(pixels)
+        if self.narrow:
+            self.limits = HEADROOM * np.nan_to_num(coarseness.max(axis=0), posinf=0)
+        return Encoded(torch.from_numpy(features), torch.from_numpy(logits))
+
+    def run(self, pixels: Tensor) -> list[np.ndarray]:
+        """The features, the logits, and for each step the sum of the scales of an image's rows."""
         threads, count = torch.get_num_threads(), pixels.shape[0]
         if count > self.at_once * threads:
-            return Encoded.join(map(self, pixels.split(self.at_once * threads)))
+            parts = map(self.run, pixels.split(self.at_once * threads))
+            return list(map(np.concatenate, zip(*parts, strict=True)))
         floats = pixels.dtype is not torch.uint8
         images = (pixels.float() if floats else pixels).numpy(force=True)
         needed = self.network.memory_floats(threads, count)
@@ -54,12 +75,11 @@ class NativeEngine:
         except IndexError:
             memory = aligned(needed)
         memory = memory if len(memory) >= needed else aligned(needed)
-        affine = self.as_they_are if floats else self.affine
-        (features, logits), finite = self.network.run(images, affine, threads, memory)
+        found = self.network.run(
+            images, self.as_they_are if floats else self.affine, threads, memory
+        )
         self.spare.append(memory)
-        if self.narrow and not finite:
-            raise OverflowError("the classifier overflowed")
-        return Encoded(torch.from_numpy(features), torch.from_numpy(logits))
+        return found
 
 
 def digest(program: Program, pixels: Tensor) -> str:
