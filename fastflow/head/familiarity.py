@@ -66,7 +66,7 @@ class FoldedFamiliarity:
         """[images, 2 × layers]: the distance of each layer's direction, and that of its length."""
         join = np.concatenate if xp is np else torch.cat
         x: Any = rows[:, self.layers[0]]
-        x = join([x, rows[:, -self.means :]], 1) if self.means else x
+        x = join([x, _root(rows[:, -self.means :], xp)], 1) if self.means else x
         x = (x if xp is np else x.to(terms.scale)) * terms.scale
         length = xp.sqrt((x * x) @ terms.layer + TINY)
         x = x * (xp.reciprocal(length) @ terms.gain) - terms.mean
@@ -79,9 +79,10 @@ class FoldedFamiliarity:
 class Familiarity(nn.Module):
     """Gives each image's novelty, less its `limit`: an image is familiar at zero and below.
 
-    The layers are the features and each tap's channel means. Each has a length, and a direction
-    with a Mahalanobis distance: a variance for each principal component and one for the rest.
-    The novelty is a mean of those measures, each 0 at its median and 1 at its 95th percentile.
+    The layers are the features and the signed square root of each tap's channel means. Each has a
+    length, and a direction with a Mahalanobis distance: a variance for each principal component and
+    one for the rest. The novelty is a mean of those measures, each 0 at its median and 1 at its
+    95th percentile.
     """
 
     deviation: Tensor
@@ -133,6 +134,7 @@ class Familiarity(nn.Module):
         test = cls(features, taps)
         for i, part in enumerate(test._layers()):
             x = rows[:, part].cpu().double()
+            x = _root(x, torch) if i else x
             squares = x.square().mean(dim=0)
             # A few huge channels, as transformers have, are tamed, and a dead one stays small.
             test.deviation[part] = (squares + squares.mean() + TINY).sqrt()
@@ -175,6 +177,11 @@ class Familiarity(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(["the features", *(tap.layer for tap in self.taps)])
+
+
+def _root(means: Any, xp: Any) -> Any:
+    """Channel means are skewed, and their long tails would set the limit."""
+    return xp.sign(means) * xp.sqrt(abs(means))
 
 
 def _components(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ import torch
 
 import fastflow
 from fastflow.classifier.attach import version_1_readout
+from fastflow.engines import native
 from fastflow.head.space import Space
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.training.checkpoint import predates_the_reader
@@ -82,7 +83,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "precision"), [("head", "float32"), ("timm", "float32"), ("timm", "int8")]
 )
-def test_a_model_gives_the_answers_that_it_gave(folder, name, precision):
+def test_a_model_gives_the_answers_that_it_gave(folder, name, precision, monkeypatch):
+    monkeypatch.setattr(native, "precisions", lambda: ("float32",))  # so that the stored graph runs
     expected = json.loads((folder / "expected.json").read_text())[f"{name} {precision}"]
     found = answers(fastflow.load(folder / name), precision=precision)
     assert all(name.endswith(("reason", "accepted")) for name in found.keys() - expected.keys())
