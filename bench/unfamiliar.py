@@ -25,7 +25,7 @@ BICUBIC = Image.Resampling.BICUBIC
 
 
 def other_kinds(faces: list[Image.Image]) -> dict[str, list[Image.Image]]:
-    """The test's settings were chosen on the first six kinds, with other crops and faces."""
+    """The test's settings were chosen on the first six kinds."""
     rng, photos, faces = np.random.default_rng(1), load_sample_images().images, faces[:EACH]
 
     def picture(values: np.ndarray) -> Image.Image:

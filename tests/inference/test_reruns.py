@@ -14,6 +14,7 @@ import fastflow
 from fastflow.common.thresholds import Calibration
 from fastflow.engines import native
 from fastflow.engines.runner import Runner
+from fastflow.head.rows import Encoded
 from fastflow.head.space import Space
 from fastflow.inference import reruns
 from fastflow.sampler import scores
