@@ -75,7 +75,7 @@ def test_the_worst_cell_gains_what_the_table_says():
 
 
 def test_the_cap_holds_in_the_table_and_on_new_images():
-    model, report = balanced(*people(1500), max_price=0.04)
+    model, report = balanced(*people(1500), max_price=np.float32(0.04))
     (before, low), (after, worst) = on_new_people(new_model()), on_new_people(model)
     assert report.changed and report.summary.price[0] <= 0.04
     assert before - after <= 0.045 and worst > low + 0.15
@@ -214,6 +214,7 @@ def test_several_attributes_with_missing_labels_and_copies():
     [
         ({"max_price": 3}, "0.03 for three points"),
         ({"min_images": 2}, "at least 5"),
+        ({"seed": -1}, "seed must be"),
         ({"min_images": 90}, "fewer than two cells"),
         ({"groups": {"site": [0, 1]}}, "a value for each of 100"),
         ({"groups": ["site"]}, "only a table has columns"),

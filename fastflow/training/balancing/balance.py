@@ -76,6 +76,7 @@ def balance(
             f"max_price is a share from 0 to below 1, such as 0.03 for three points, not "
             f"{max_price!r}"
         )
+    max_price = None if max_price is None else float(max_price)  # as the record is JSON
     if positive_integer("min_images", min_images) < FOLDS:
         raise ValueError(f"min_images must be at least {FOLDS}, one image for each fold")
     where: dict[str, Any] = {"file": file, "root": root, "encoding": encoding, "split": split}
@@ -87,7 +88,7 @@ def balance(
     columns = group_cells(source, groups)
     check_bands(bands or {}, columns)
 
-    job = Job(model)
+    job = Job(model, seed=seed)
     job.precision = job.precision.exact()
     seen = observe(job, source, progress=progress, attributes=attributes)
     seen.check_groups(columns)
