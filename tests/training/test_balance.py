@@ -178,13 +178,14 @@ def test_it_is_saved_recorded_and_not_done_twice(tmp_path):
         fastflow.calibrate(loaded, people(1500)[0], risk=0.3)
 
 
-def test_only_a_change_clears_thresholds():
+def test_only_a_change_clears_thresholds_and_what_is_familiar_stays():
     model = new_model()
-    fastflow.calibrate(model, people(200, seed=1)[0])
+    fastflow.calibrate(model, people(1000, seed=1)[0])
+    familiar = digest(model.head.familiarity)
     assert not balanced(*people(600), model, max_price=0)[1].changed and model.calibration
     with pytest.warns(UserWarning, match="calibrate again"):
         balanced(*people(600), model)
-    assert model.calibration is None
+    assert model.calibration is None and digest(model.head.familiarity) == familiar
 
 
 @pytest.mark.filterwarnings("ignore:training the head did not lower")
