@@ -46,10 +46,13 @@ def _grouping(tests: pd.DataFrame) -> list[str]:
     if worse.empty:
         accuracy = tests[tests["metric"] == "accuracy"]
         last = accuracy.sort_values(["small", "value"], kind="stable").iloc[0]
-        return [
-            f"no group is measurably served worse, of {count}.",
-            f"The lowest is {_shortfall(last)}. That could be chance.",
-        ]
+        parts = [f"no group is measurably served worse, of {count}."]
+        among = " of those large enough to judge" * int(accuracy["small"].any() > last["small"])
+        if last["shortfall"] > 0:
+            parts.append(f"The lowest{among} is {_shortfall(last)}. That could be chance.")
+        elif among:
+            parts.append("The groups that are too small to judge do no better, taken together.")
+        return parts
     found = worse["group"].nunique()
     parts = [f"{found} of {count} groups {'is' if found == 1 else 'are'} served worse."]
     for metric, most in NAMED.items():

@@ -127,7 +127,9 @@ def read_evidence(
         labels, notes = table, []
         if data is not None:
             labels = read_table(source, [label], encoding=encoding, otherwise=keys)
-        if cells := labels.splits([label, *names]):
+        # Beside probabilities it is `predict`'s column, even if "train" is one of the classes.
+        has_sets = data is None and bool(labels.find("p_train", "p_val", "p_test"))
+        if cells := labels.splits([label, *names, *["set"] * has_sets]):
             found, has_splits = list(dict.fromkeys(cells)), True
             chosen = splits.choose(found, split, ("test", "val"), labels.source)
             if split is None:
@@ -283,7 +285,13 @@ class _Reader:
         if column := next((own for own in self.free if column_key(own) == "familiar"), None):
             system = replace(system, familiar=table.flags(column))
         if column := self.find("set"):
-            system = replace(system, sets=self.sets(column, classes))
+            sets = self.sets(column, classes)
+            # A set that is not empty holds the prediction, which a column of batches would not.
+            if (
+                sets is not None
+                and (sets[np.arange(len(sets)), predicted] >= sets.any(1)).mean() > 0.9
+            ):
+                system = replace(system, sets=sets)
         return classes, system
 
     def sets(self, column: str, classes: list[str]) -> np.ndarray | None:

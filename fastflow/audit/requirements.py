@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from fastflow.audit.formats import GAPS, NOT_SHARES, OF_GROUPS, TITLES
+from fastflow.audit.formats import NOT_SHARES, OF_GROUPS, TITLES
 from fastflow.audit.groups import EVERYONE, Groups, title
+from fastflow.audit.tables import GAPS
 from fastflow.common.labels import listed
 
 PASS, FAIL, UNSURE = "pass", "fail", "too little data"
+MOST_SET_APART = 0.05  # of the images, in groups that are too small to judge
 COLUMNS = ["requirement", "system", "grouping", "metric", "value", "low", "high", "verdict"]
 FORM = re.compile(
     r"(?P<metric>.+?)\s*(?P<side><=|>=|≤|≥|at most|at least)\s*(?P<limit>\d+\.?\d*|\.\d+)"
@@ -82,6 +84,7 @@ def parse(require: str | Iterable[str]) -> list[Requirement]:
 def check(
     requirements: Sequence[Requirement],
     summary: pd.DataFrame,
+    by_group: pd.DataFrame,
     shortfalls: pd.DataFrame,
     groups: Groups,
 ) -> pd.DataFrame:
@@ -95,14 +98,28 @@ def check(
             value, low, high = (row[own.metric + end] for end in ("", "_low", "_high"))
             verdict, system = own.verdict(low, high), row["system"]
             if grouped and verdict == PASS:
+                tests, rates = (
+                    table[(table["system"] == system) & (table["grouping"] == row["grouping"])]
+                    for table in (shortfalls, by_group)
+                )
                 # One group has no gap. One that is set apart may be plainly worse off.
-                tests = shortfalls[shortfalls["system"] == system]
-                tests = tests[tests["grouping"] == row["grouping"]]
-                if tests.empty or (tests["small"] & tests["worse"]).any():
+                if tests.empty or (tests["small"] & tests["worse"]).any() or _unjudged(own, rates):
                     verdict = UNSURE
             grouping = row["grouping"] if grouped else EVERYONE
             rows.append([own.text, system, grouping, own.metric, value, low, high, verdict])
     return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _unjudged(requirement: Requirement, rates: pd.DataFrame) -> bool:
+    """Whether the groups that its metric leaves out matter too much for it to pass."""
+    small, rate = rates["small"], GAPS.get(requirement.metric, "accuracy")
+    if rates["images"][small].sum() > MOST_SET_APART * rates["images"].sum():
+        return True
+    if rate not in rates:  # with several classes and no positive one
+        return False
+    judged, apart = rates[rate][~small], rates[small]
+    outside = (apart[f"{rate}_high"] < judged.min()) | (apart[f"{rate}_low"] > judged.max())
+    return bool(judged.isna().any() or outside.any())
 
 
 def overall(verdicts: Iterable[str]) -> str | None:

@@ -140,7 +140,7 @@ class Auditor:
             by_group,
             tables.by_class(classes),
             tests,
-            requirements.check(required, bound, tests, groups),
+            requirements.check(required, bound, by_group, tests, groups),
             *curves.acceptance(systems, groups, positive),
             curves.reliability(systems),
             notes + evidence.notes,

@@ -56,7 +56,7 @@ def for_coverage(scores: np.ndarray, coverage: ArrayLike) -> np.ndarray:
     """A threshold that accepts `coverage` of the scores, and any more that tie with the last."""
     rising = np.append(-np.inf, np.sort(scores))
     last = rising[-np.ceil(np.multiply(coverage, len(scores)) - 1e-9).astype(int).clip(min=1)]
-    below = rising[np.searchsorted(rising, last, side="left") - 1]
+    below = rising[np.searchsorted(rising, last, side="left").clip(min=1) - 1]
     # Halfway, so that rounding moves neither across it, unless no number lies between them.
     middle = (last + below) / 2
     return np.where(middle < last, middle, below)

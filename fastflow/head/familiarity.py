@@ -17,6 +17,7 @@ from fastflow.head.reader import Tap, read_taps, write_taps
 MOST_TAPS = 3
 COMPONENTS = 32  # principal ones, of each layer. More found no more, and each call reads them all.
 ROWS_EACH = 8  # for a component, so that none is a few images' own
+USUAL_LENGTH = 0.95  # the quantile of the rows' lengths that none passes, in finding components
 LEAST_VARIANCE = 1e-4  # of a direction, as a share of their mean, or rounding would decide
 LEAST_SPREAD = 1e-2  # of a distance or a log-length, for the same reason
 LENGTH_WEIGHT = 0.2  # beside a distance: a length tells only what is far too strong or too weak
@@ -93,7 +94,7 @@ class Familiarity(nn.Module):
     median: Tensor
     spread: Tensor
     limit: Tensor
-    false_alarms: Tensor  # the share of images like the data's above the limit. 0 is no limit.
+    false_alarms: Tensor  # the share of images like the data's above the limit, negated if off
     from_fit: Tensor
 
     def __init__(self, features: int, taps: Sequence[Tap]) -> None:
@@ -161,7 +162,7 @@ class Familiarity(nn.Module):
         weights = torch.cat([layer.new_full([count], w) for w in (1, LENGTH_WEIGHT)])
         weights = weights / weights.sum() / self.spread
         scale, offset = 1 / self.deviation.float(), (weights * self.median).sum() + self.limit
-        offset = offset.masked_fill(self.false_alarms == 0, torch.inf)
+        offset = offset.masked_fill(self.false_alarms <= 0, torch.inf)
         gain = (layer / self.rest).T.contiguous()
         terms = scale, layer, gain, self.mean, self.basis, self.length, weights, offset
         return FoldedFamiliarity(self._layers(), Terms(*(term.float() for term in terms)))
@@ -188,9 +189,13 @@ def _components(x: Tensor) -> tuple[Tensor, Tensor]:
     """The deviation outside the principal components of centred rows, and `basis` for those."""
     rows, channels = x.shape
     count = min(COMPONENTS, rows // ROWS_EACH, channels // 2)
+    # An unusual image would be a component by itself, which would then hold that image.
+    lengths = x.norm(dim=1, keepdim=True).clamp(min=TINY)
+    tamed = x * (lengths.quantile(USUAL_LENGTH) / lengths).clamp(max=1)
     with seeded(0):
-        _, values, vectors = torch.svd_lowrank(x, min(2 * COMPONENTS, rows, channels), niter=4)
-    variances, total = values[:count].square() / rows, x.square().sum() / rows
+        *_, vectors = torch.svd_lowrank(tamed, min(2 * COMPONENTS, rows, channels), niter=4)
+    vectors = vectors[:, :count]
+    variances, total = (x @ vectors).square().mean(dim=0), x.square().sum() / rows
     least = (LEAST_VARIANCE * total).clamp(min=1e-7) / channels
     rest = ((total - variances.sum()) / (channels - count)).clamp(min=least)
-    return rest.sqrt(), vectors[:, :count] * (1 - rest / variances.clamp(min=rest)).sqrt()
+    return rest.sqrt(), vectors * (1 - rest / variances.clamp(min=rest)).sqrt()

@@ -30,6 +30,7 @@ from fastflow.inputs.exports import Reader
 from fastflow.inputs.splits import Split
 from fastflow.model.model import Model
 from fastflow.sampler.options import Options
+from fastflow.sampler.result import SEPARATOR
 from fastflow.sampler.scores import FROM_DRAWS, check_score
 
 DELTA = 0.05
@@ -90,8 +91,12 @@ def calibrate(
     for name, given in (("groups", len(groups)), ("subject", subject is not None)):
         if given and not promise:
             raise ValueError(f"{name} has no effect without risk or sets")
-    false_alarms = _false_alarms(false_alarms, target.get("coverage"))
+    asked, false_alarms = bool(false_alarms), _false_alarms(false_alarms, target.get("coverage"))
     method = require_model(model).method
+    for classes in model.attributes.values() if sets is not None else ():
+        joined = [name for name in classes if {*name.split(SEPARATOR)} <= {*classes} - {name}]
+        if joined:
+            raise ValueError(f"in a table, the class {joined[0]!r} would read as a set: rename it")
     solver = solver or (method.draws_solver if score in FROM_DRAWS else None)
     # Not the options of an earlier calibration, which `Job` would start from.
     options = Options.resolve(model.default_solver, None, n, solver, steps, seed)
@@ -113,7 +118,7 @@ def calibrate(
     seen.check_groups({"subject": subjects} if subject is not None else {})
     population = Population(seen.digests.numpy(), subjects, cells)
     new = ~_used(model, seen, promise)
-    test = familiar.calibrated(job.head, seen, population, new, false_alarms)
+    test = familiar.calibrated(job.head, seen, population, new, false_alarms, asked)
 
     result = seen.result(job, score)
     found, counts, rates, limits = [], [], [], []

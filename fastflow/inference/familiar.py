@@ -42,12 +42,19 @@ def with_limit(test: Familiarity, rows: Tensor, false_alarms: float) -> Familiar
     """A copy that flags that share of images like these, none of which it has learnt from."""
     test = copy.deepcopy(test)
     test.limit.zero_()
-    test.false_alarms.fill_(false_alarms > 0)
-    if false_alarms:
-        rank = max(1, conformal_rank(len(rows), false_alarms))
-        last = test(rows).sort().values[-rank].item()
-        test.limit.fill_(last + CLEARANCE * max(1, abs(last)))
-        test.false_alarms.fill_(rank / (len(rows) + 1))
+    test.false_alarms.fill_(1)
+    rank = max(1, conformal_rank(len(rows), false_alarms))
+    last = test(rows).sort().values[-rank].item()
+    test.limit.fill_(last + CLEARANCE * max(1, abs(last)))
+    test.false_alarms.fill_(rank / (len(rows) + 1))
+    return test
+
+
+@torch.inference_mode(False)
+def _switched(test: Familiarity, on: bool) -> Familiarity:
+    """A copy. One that is off keeps its limit for later."""
+    test = copy.deepcopy(test)
+    test.false_alarms.abs_().mul_(1 if on else -1)
     return test
 
 
@@ -75,26 +82,41 @@ def with_taps(model: Model, data: Any) -> Model:
 
 
 def calibrated(
-    head: Head, seen: Observed, population: Population, new: np.ndarray, false_alarms: float
+    head: Head,
+    seen: Observed,
+    population: Population,
+    new: np.ndarray,
+    false_alarms: float,
+    asked: bool,
 ) -> Test:
     """The test for data like `seen`, from its `new` rows.
 
-    What `fit` learnt is kept if it describes this data. Otherwise some rows teach a new test.
+    What `fit` learnt is kept if it describes this data. Otherwise some rows teach a new test, if
+    there are enough. `asked` says that `false_alarms` is the user's own.
     """
     old, rows, learnt = head.familiarity, seen.rows(), np.zeros(len(new), bool)
+    if old is not None and seen.means is None:
+        warnings.warn(
+            "these features lack the taps that told what is familiar, so that test is dropped: "
+            "calibrate on images, or on the features of model.encode, to keep one like it",
+            stacklevel=3,
+        )
+    old = None if old is None or seen.means is None else _switched(old, bool(false_alarms))
     if not false_alarms:
-        usable = old is not None and seen.means is not None
-        return Test(with_limit(old, rows, 0) if old and usable else None, ~learnt, learnt)
+        return Test(old, ~learnt, learnt)
     own = population.independent(np.flatnonzero(new))
-    test = old if old is not None and old.from_fit and seen.means is not None else None
     enough = len(own) >= LEAST_TO_LEARN + LEAST_FOR_LIMIT
+    if asked and not enough:
+        least = LEAST_TO_LEARN + LEAST_FOR_LIMIT
+        raise ValueError(f"false_alarms needs {least} distinct images, and there are {len(own)}")
+    test = old if old is not None and (old.from_fit or not enough) else None
     if test is not None and enough:
         flagged = int((test(rows[own]) > 0).sum())
         test = None if _is_unlike(test, flagged, len(own)) else test
     if test is None and enough:
         count = min(MOST_TO_LEARN, max(LEAST_TO_LEARN, int(LEARNING_SHARE * len(own))))
         teaching = population.spare(own, count)
-        taps = old.taps if old is not None and seen.means is not None else ()
+        taps = old.taps if old is not None else ()
         with torch.inference_mode(False):
             test = Familiarity.learn(head.feature_width, taps, rows[teaching])
             test = test.to(head.temperature.device).train(head.training)

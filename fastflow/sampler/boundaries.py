@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Margins:
             return np.ones(len(probs), bool)
         top = np.maximum.reduceat(probs, self.starts, axis=1)
         rivals = probs > (top * self.ratios).take(self.attribute, axis=1)
-        near = (np.add.reduceat(rivals, self.starts, axis=1, dtype=np.int32) > 1).any(axis=1)
+        near: Any = (np.add.reduceat(rivals, self.starts, axis=1, dtype=np.int32) > 1).any(axis=1)
         if calibration is None and self.moves_little:
             return near
         # No other class's probability can move further than the likeliest one's bound.

@@ -1,6 +1,7 @@
 """Requirements, their three verdicts and their exit status."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -72,3 +73,24 @@ def test_a_requirement_that_cannot_be_checked_is_an_error(text, message):
 def test_a_gap_needs_groups():
     with pytest.raises(ValueError, match="needs groups"):
         audit(table((5, 4)), GAP, ())
+
+
+@pytest.mark.parametrize(
+    ("others", "text"),
+    [
+        (
+            [(f"s{i}", k % 2, k % 2 ^ (k < 3)) for i in range(100) for k in range(12)],
+            "worst group >= 0.9",
+        ),
+        ([("s", 0, 0)] * 29, "parity <= 10 points"),
+        ([("none positive", 0, 0)] * 500, "opportunity gap at most 10 points"),
+    ],
+)
+def test_a_requirement_does_not_pass_on_groups_that_it_leaves_out(others, text):
+    fair = [(g, *pair) for g in "AB" for pair in [(1, 1)] * 1400 + [(1, 0)] * 100 + [(0, 0)] * 1500]
+    reports = [
+        audit(pd.DataFrame(rows, columns=["g", "y", "prediction"]), text)
+        for rows in (fair, fair + others)
+    ]
+    assert [report.verdict for report in reports] == ["pass", "too little data"]
+    assert not re.search(r"-[\d.]+ points \(.*below everyone else", str(reports[1]))

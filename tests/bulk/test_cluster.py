@@ -107,11 +107,12 @@ def test_a_killed_worker_loses_and_repeats_no_row(job, report):
     assert (root / "killed").exists()
     with (root / "out.csv").open(errors="surrogateescape", newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == ["file", "label", "confidence", "p_=blue", "p_007", "accepted", "reason"]
+    assert header[:5] == ["file", "label", "confidence", "p_=blue", "p_007"]
+    assert header[5:] == ["accepted", "reason", "familiar"]
     assert [row[0] for row in rows] == [name.replace("=", "'=") for name in names]
     for name, row, one in zip(names, rows, expected.values, strict=True):
         if name in UNREADABLE:
-            assert row[1:] == [""] * 5
+            assert row[1:] == [""] * 7
         else:
             assert (row[1], row[5]) == (one[0].replace("=", "'="), str(one[4]))
             assert list(map(float, row[2:5])) == pytest.approx(one[1:4], abs=1e-5)

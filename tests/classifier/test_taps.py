@@ -12,6 +12,7 @@ from fastflow.classifier.features import pool_tap
 from fastflow.classifier.probing import probe_images
 from fastflow.classifier.taps import find_taps
 from fastflow.head.reader import Tap
+from fastflow.inference.encoded import taps_of
 from fastflow.training import budget
 from fastflow.training.settings import Settings
 from tests.models import PREPROCESS, TinyNet
@@ -152,7 +153,7 @@ def test_a_layer_that_does_not_run_is_refused_before_training(photos, monkeypatc
 def test_an_encoders_layers_go_by_its_own_names():
     encoder = timm.create_model("resnet10t", num_classes=0)
     model = fastflow.Model(encoder, ["a", "b"], preprocess=PREPROCESS, taps=["layer1"])
-    assert [tap.layer for tap in budget.taps_of(model, None)] == ["encoder.layer1"]
+    assert [tap.layer for tap in taps_of(model, None)] == ["encoder.layer1"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Unfamiliar images, on every route."""
 
+import copy
 import io
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 import fastflow
+from fastflow.common.thresholds import for_coverage
 from fastflow.head.familiarity import Familiarity
 from fastflow.inference.familiar import with_limit
 from tests.models import PREPROCESS, TinyNet
@@ -113,3 +115,42 @@ def test_predict_and_evaluate_say_when_an_input_is_unlike_the_data(model, tmp_pa
     report.save(tmp_path / "report")
     page = (tmp_path / "report" / "report.html").read_text()
     assert "looks unlike" in page and "Rejected as unfamiliar" in page
+
+
+def test_more_unfamiliar_images_than_the_coverage_spares_leave_the_rest_accepted():
+    assert for_coverage(np.array([-np.inf, 0.6, 0.7, 0.9]), 0.94) == -np.inf
+
+
+def test_a_small_calibration_keeps_the_test_and_its_limit(model):
+    model = copy.deepcopy(model)
+    fastflow.calibrate(model, smooth(200, 1), coverage=1, n=2)
+    assert fastflow.sample(model, noise(5)).accepted.all()
+    fastflow.calibrate(model, smooth(80, 2), n=2)
+    assert not fastflow.sample(model, noise(5)).familiar.any()
+    with pytest.raises(ValueError, match="false_alarms needs 100 distinct images"):
+        fastflow.calibrate(model, smooth(80, 2), false_alarms=0.02, n=2)
+    images, labels = smooth(80, 2).tensors
+    features, logits = model.encode(model.prepare(images))
+    with pytest.warns(UserWarning, match="that test is dropped"):
+        fastflow.calibrate(model, (features[:, :12], logits, labels), n=2)
+
+
+def test_no_component_is_one_unusual_image():
+    rows = 3 + 0.3 * torch.randn(500, 256)
+    rows[0] = 3 + 2 * torch.randn(256)
+    test, unit = Familiarity.learn(256, (), rows), torch.nn.functional.normalize
+    own = unit(unit(rows[:1] / test.deviation) - test.mean * test.rest)
+    assert (own @ unit(test.basis, dim=0)).abs().max() < 0.3
+
+
+def test_a_set_survives_a_table_or_is_refused():
+    logits, labels = torch.randn(300, 3), torch.randint(3, (300,))
+    data = torch.randn(300, 4), logits, labels
+    with pytest.raises(ValueError, match="would read as a set"):
+        fastflow.calibrate(fastflow.Model.from_features(4, ["a", "b", "a|b"]), data, sets=0.5)
+    model = fastflow.Model.from_features(4, classes := ["train", "test", "car"])
+    fastflow.calibrate(model, data, sets=0.5)
+    result = fastflow.sample_features(model, *data[:2])
+    table = result.to_pandas().assign(y=np.take(classes, labels))
+    found = fastflow.evaluate_predictions(table, label="y", resamples=5).summary["set_coverage"]
+    assert found[0] == pytest.approx(result.sets[range(300), labels].double().mean().item())

@@ -20,6 +20,7 @@ from fastflow.common.onnx import open_session
 from fastflow.engines import native
 from fastflow.engines.runner import Runner
 from fastflow.head.reader import Reader, Tap
+from fastflow.inference.encoded import taps_of
 from fastflow.operators import sample_head
 from fastflow.training import budget
 from tests.heads import randomise
@@ -252,7 +253,7 @@ def test_a_transformers_taps_in_the_engine_and_at_another_size():
     small = {"embed_dim": 16, "depth": 4, "num_heads": 2, "patch_size": 4, "img_size": 20}
     net = timm.create_model("test_vit", num_classes=2, dynamic_img_size=True, **small)
     model = fastflow.Model(net, CLASSES, preprocess=PREPROCESS)
-    taps = [tap._replace(grid=1 + i % 2) for i, tap in enumerate(budget.taps_of(model, None))]
+    taps = [tap._replace(grid=1 + i % 2) for i, tap in enumerate(taps_of(model, None))]
     model.head.reader = reader = Reader(16, taps, 2, hidden=3)
     for tensor in (*reader.parameters(), reader.scale):
         tensor.data.normal_(std=0.5)

@@ -51,7 +51,7 @@ class NativeEngine:
         features, logits, coarseness = self.run(pixels)
         found = Encoded(torch.from_numpy(features), torch.from_numpy(logits))
         if self.limits is not None and not (within := coarseness <= self.limits).all():
-            raise Beyond(found, (~within.all(axis=1)).nonzero()[0].tolist())
+            raise Beyond(found, np.flatnonzero(~within.all(axis=1)).tolist())
         return found
 
     def set_limits(self, pixels: Tensor) -> Encoded:
