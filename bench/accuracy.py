@@ -34,6 +34,9 @@ def main() -> None:
     model = fastflow.load(args.model, device=args.device)
     paths = list(map(os.fspath, read_table(args.table, FILE_COLUMNS).paths(None, None)))
     images = read_batch(paths, model.preprocess)
+    # They are cropped now, and every contender takes them as they are.
+    size, mean, std = model.preprocess.size, model.preprocess.mean, model.preprocess.std
+    model.preprocess = fastflow.Preprocess(size, mean, std)
     exact = fastflow.sample(model, images, backend="torch", precision="float32")
     runs, lines = {}, []
     for precision in ("float32", "auto", "int8")[: 3 if args.device == "cpu" else 2]:

@@ -82,6 +82,15 @@ class Job:
         parts = (Encoded(*(t[part] for t in rows)) for part in slices(count, CALL_IMAGES))
         return self.draw(map(self.read, parts), count, score)
 
+    def with_exact_head(self) -> "Job":
+        """The same job with a UNet that is not narrowed."""
+        made = self.plan.provenance
+        if not (made.unet and made.head_precision == "half"):
+            return self
+        job = copy.copy(self)
+        job.plan = plan(self.head_weights, made.solver, self.options.steps, "auto", "float32")
+        return job
+
     def with_shared_noise(self) -> "Job":
         """The same job for any few of its images, which keeps no draws."""
         job = copy.copy(self)

@@ -42,7 +42,7 @@ class Reruns:
     def settle(self, result: Result, pixels: Tensor | Reader) -> None:
         """Replaces the doubtful rows. `pixels` is what the classifier took, or reads that."""
         if rows := self._doubtful(result):
-            job = self.job
+            job = self.job.with_exact_head()
             batches = (job.read(as_rows(job.head, *part)) for part in self._again(pixels, rows))
             result.replace_rows(rows, job.draw(batches, len(result), rows=rows))
 
@@ -98,8 +98,11 @@ def _errors(job: Job, rounding: Measured) -> np.ndarray:
 
     It is the anchor's or the whole head's, whichever is larger.
     """
-    head, planned, found = job.head, job.plan, []
-    for encoded in (rounding.right, rounding.found):
+    head, found = job.head, []
+    for encoded, planned in (
+        (rounding.right, job.with_exact_head().plan),
+        (rounding.found, job.plan),
+    ):
         batch: Batch = job.read(as_rows(head, *encoded))
         count = len(batch.logits)
         noise = noise_source("shared", count, SCREEN_DRAWS, head.space.width, 0, planned.device)

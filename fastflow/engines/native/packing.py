@@ -54,7 +54,7 @@ def _choose(step: Step, narrowest: Math) -> Step:
 
 
 def cycles(step: Step, own: Math, tile: int) -> float:
-    """Of a convolution, for an image that runs alone."""
+    """Of a convolution, for each image. Two share the weights: between one alone and a batch."""
     (lines, columns, outputs), depth = step.sizes[-3:], step.source[2]
     outputs = -(-outputs // VECTOR) * VECTOR
     if tile:
@@ -65,7 +65,7 @@ def cycles(step: Step, own: Math, tile: int) -> float:
     around = (own is not Math.FLOAT32) * NARROW * (depth + outputs / 2 + 4 * VECTOR)
     around += bool(tile) * TRANSFORM * (depth + outputs)
     fetching = words * FETCH * (words > CACHED_WORDS)
-    return words * rows * MULTIPLY + fetching + matrices * rows * around
+    return words * rows * MULTIPLY + fetching / 2 + matrices * rows * around
 
 
 def _packed_words(step: Step, isa: str) -> int:
