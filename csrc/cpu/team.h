@@ -31,7 +31,7 @@ class Team {
     }
     if (threads == 1) return;
     const double end = now(CLOCK_MONOTONIC);
-    const double balance = balance_ + threads * least - (end - start);
+    const double balance = balance_ + kUseful * threads * least - (end - start);
     balance_ = std::clamp(balance, 0.0, kMostSaved);
     if (balance < 0) alone_until_ = end + std::min(-balance * kRest, kLongestRest);
   }
@@ -39,8 +39,10 @@ class Team {
  private:
   // Seconds: enough for a stray interruption, and little for a new neighbour to use up.
   static constexpr double kMostSaved = 0.02;
-  // How many times a loss the caller works alone, so that trying again costs 3% of the time.
-  static constexpr double kRest = 30, kLongestRest = 1;
+  // Of the threads' processor time. Waiting uses it too, so two that share one core must not tie.
+  static constexpr double kUseful = 0.7;
+  // How many times a loss the caller works alone, so that trying again costs a few per cent.
+  static constexpr double kRest = 60, kLongestRest = 2;
 
   static double now(clockid_t clock) {
     timespec time;

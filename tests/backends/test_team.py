@@ -10,13 +10,13 @@ PROGRAM = """
 #include "team.h"
 int main() {
   fastflow::Team team;
-  // The second thread is off its core for 50 ms in the first call, so the rest lasts a second.
+  // The second thread is off its core for 50 ms in the first call, which earns the longest rest.
   for (int call = 0; call < 3; ++call) {
     team.run(2, [&](int thread, int threads) {
       if (thread == 0) std::printf("%d", threads);
       if (thread == 1 && call == 0) usleep(50000);
     });
-    if (call == 1) usleep(1100000);
+    if (call == 1) usleep(2100000);
   }
 }
 """

@@ -14,7 +14,6 @@ import fastflow
 from fastflow.common.thresholds import Calibration
 from fastflow.engines import native
 from fastflow.engines.runner import Runner
-from fastflow.head.rows import Encoded
 from fastflow.head.space import Space
 from fastflow.inference import reruns
 from fastflow.sampler import scores
@@ -183,13 +182,13 @@ def test_no_error_within_the_margin_changes_what_is_not_near(name, margin):
 
 
 def test_familiarity_and_sets_are_those_of_float32(images, monkeypatch):
-    call = native.NativeEngine.__call__
+    run = native.NativeEngine.run
 
     def roughly(self, pixels):
-        features, logits = call(self, pixels)
-        return Encoded(features * (1 + self.narrow * 0.004 * (1e4 * features).sin()), logits)
+        features, *rest = run(self, pixels)
+        return features * (1 + self.narrow * 0.01 * np.sin(1e4 * features)), *rest
 
-    monkeypatch.setattr(native.NativeEngine, "__call__", roughly)
+    monkeypatch.setattr(native.NativeEngine, "run", roughly)
     model = undecided(images, {"x": ["a", "b", "c"]})
     fastflow.calibrate(model, labelled(images, model), coverage=0.3, sets=0.7, false_alarms=0.5)
     exact, found = (fastflow.sample(model, images, precision=p) for p in ("float32", "auto"))
