@@ -29,7 +29,7 @@ AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 OTHERS = (
-    *("resnet50", "efficientnetv2_s", "convnext_tiny"),
+    *("resnet50", "tf_efficientnetv2_s", "convnext_tiny"),
     *("vit_small_patch16_224", "mobilenetv3_large_100"),
 )
 

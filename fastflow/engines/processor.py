@@ -16,6 +16,7 @@ from fastflow.model.model import Model
 # How far the kernels may be from the classifier, as a share of the size of its output. In 16 bits
 # they are within 0.2% for trained networks, and within 1% for deep ones with random weights.
 TOLERANCES = {"float32": EXACT, "half": 0.03}
+LEAST_WITHIN = 10  # of the twelve probes
 
 log = logging.getLogger("fastflow")
 
@@ -79,7 +80,12 @@ def _native(model: Model, shape: Shape, program: Program, precision: str) -> Pre
     digest = native.digest(program, model.prepare(pixels))
     measured = measure(model, engine.set_limits, pixels, digest)
     if precision in TOLERANCES:
-        # Three, as for every engine. The others only measure the rounding.
+        # Three, as for every engine.
         first = (Encoded(*(t[:3] for t in own)) for own in (measured.found, measured.right))
         compare(model, next(first), next(first), TOLERANCES[precision])
+    if precision == "half":
+        right, found = measured.right.features, measured.found.features
+        within = (found - right).norm(dim=1) <= TOLERANCES["half"] * right.norm(dim=1)
+        if within.sum() < LEAST_WITHIN:  # its margin would send every image back
+            raise Unfit("the classifier magnifies rounding too much for 16 bits")
     return Prepared(engine, precision, measured if engine.narrow else None)

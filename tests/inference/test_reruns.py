@@ -144,6 +144,19 @@ def test_a_channel_that_no_probe_excites_does_not_drown_the_others():
     assert errors[::2].max() < 1e-5 < errors[1::2].max() < 1e-3
 
 
+def test_a_classifier_that_16_bits_spoil_on_stark_images_runs_once_in_float32(images, monkeypatch):
+    run = native.NativeEngine.run
+
+    def spoilt(self, pixels):
+        features, *rest = run(self, pixels)
+        stark = (pixels == 255).float().mean(dim=(1, 2, 3)).numpy() > 0.01
+        return features * (1 + self.narrow * stark[:, None]).astype("f"), *rest
+
+    monkeypatch.setattr(native.NativeEngine, "run", spoilt)
+    result = fastflow.sample(undecided(images), images)
+    assert (result.engine, result.classifier_precision, result.reruns) == ("native", "float32", 0)
+
+
 def test_floats_that_passed_as_a_batch_are_not_judged_again(images):
     floats = PREPROCESS.normalise(images)
     floats[:, 0, 0, 0], floats[-1, 0, 0, 1] = 30, -30
