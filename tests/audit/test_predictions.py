@@ -57,7 +57,7 @@ def test_many_probabilities_must_still_add_up():
 
 @pytest.mark.parametrize("prefix", ["", "y_"])
 def test_rejections_by_reason_and_prediction_sets(prefix):
-    own = {"label": ["a", "b|c"] * 2, "accepted": [True, True, False, True]}
+    own = {"label": ["a", *["b|c"] * 3], "accepted": [True, True, False, True]}
     own["set"] = ["a|b|c", "", "b|c", "b|c"]
     table = pd.DataFrame(own).add_prefix(prefix)
     table = table.assign(y=["a", "b|c"] * 2, g=list("uuvv"), familiar=[True, False, True, True])

@@ -22,6 +22,7 @@ import fastflow
 from fastflow.classifier.attach import version_1_readout
 from fastflow.engines import native
 from fastflow.head.space import Space
+from fastflow.inference import reruns
 from fastflow.inputs.datasets import LabelledImages
 from fastflow.training.checkpoint import predates_the_reader
 from fastflow.training.fit import train_classifier
@@ -85,6 +86,7 @@ def folder(tmp_path_factory):
 )
 def test_a_model_gives_the_answers_that_it_gave(folder, name, precision, monkeypatch):
     monkeypatch.setattr(native, "precisions", lambda: ("float32",))  # so that the stored graph runs
+    monkeypatch.setattr(reruns, "MARGINS", {"int8": 0})  # and answers for every image
     expected = json.loads((folder / "expected.json").read_text())[f"{name} {precision}"]
     found = answers(fastflow.load(folder / name), precision=precision)
     assert all(name.endswith(("reason", "accepted")) for name in found.keys() - expected.keys())
