@@ -7,6 +7,7 @@ from itertools import compress
 import numpy as np
 
 from fastflow.audit import tally
+from fastflow.audit.formats import GAPS
 from fastflow.audit.groups import Grouping, Groups
 from fastflow.audit.tally import Predictions, Sums
 
@@ -59,7 +60,7 @@ class Bootstrap:
         for system in self.systems:
             own = found[system] = dict(everyone.scores[system])
             own |= tally.accuracy_spread(np.stack([m.scores[system]["accuracy"] for m in members]))
-            for name, rate in (("parity", "selection_rate"), ("eod", "true_positive_rate")):
+            for name, rate in GAPS.items():
                 own[name] = tally.largest_gap(np.stack([m.rates[system][rate] for m in parity]))
         return found
 

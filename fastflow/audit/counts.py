@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from fastflow.audit.formats import GAPS
 from fastflow.audit.groups import Grouping, Groups
 from fastflow.audit.intervals import Changes, Rates
 from fastflow.audit.tally import Predictions
 
-BY_CLASS = ("selection_rate", "true_positive_rate")
+BY_CLASS = tuple(GAPS.values())
 
 
 class Counts:

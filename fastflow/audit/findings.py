@@ -6,7 +6,7 @@ import pandas as pd
 from fastflow.audit.formats import TITLES, cell, number, plural
 from fastflow.audit.groups import EVERYONE
 from fastflow.audit.section import HEAD, Section
-from fastflow.audit.tables import Pair, pair_name
+from fastflow.audit.tables import pair_name
 
 # Below this, a difference is the rounding of two equal systems, however tight its interval.
 NEGLIGIBLE = 1e-4
@@ -105,11 +105,11 @@ def performance(section: Section) -> list[str]:
     return lines
 
 
-def outcome(section: Section, pair: Pair = HEAD) -> str | None:
-    """Whether the first of the pair "helped", "hurt", was "mixed" or made "no difference"."""
-    if pair not in section.pairs:
+def outcome(section: Section) -> str | None:
+    """Whether the head "helped", "hurt", was "mixed" or made "no difference"."""
+    if HEAD not in section.pairs:
         return None
-    row = section.rows(section.summary, pair_name(pair)).iloc[0]
+    row = section.rows(section.summary, pair_name(HEAD)).iloc[0]
     signs = {
         better * np.sign(row[m])
         for m, better in (("accuracy", 1), ("aurc", -1))

@@ -27,7 +27,7 @@ TITLES = {
     "brier": "Brier",
 }
 SPREADS = ("avg_group_accuracy", "min_group_accuracy", "max_group_accuracy", "std", "ser")
-GAPS = ("parity", "eod")
+GAPS = {"parity": "selection_rate", "eod": "true_positive_rate"}  # and the rate that each is of
 OF_GROUPS = (*SPREADS, *GAPS)
 NOT_SHARES = ("nll", "brier", "set_size")
 

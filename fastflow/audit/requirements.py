@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from fastflow.audit.formats import NOT_SHARES, OF_GROUPS, TITLES
+from fastflow.audit.formats import GAPS, NOT_SHARES, OF_GROUPS, TITLES
 from fastflow.audit.groups import EVERYONE, Groups, title
-from fastflow.audit.tables import GAPS
 from fastflow.common.labels import listed
 
 PASS, FAIL, UNSURE = "pass", "fail", "too little data"

@@ -11,11 +11,11 @@ from scipy.special import stdtrit
 from fastflow.audit import intervals
 from fastflow.audit.bootstrap import Bootstrap
 from fastflow.audit.counts import BY_CLASS, Counts
+from fastflow.audit.formats import GAPS
 from fastflow.audit.groups import Grouping, title
 from fastflow.audit.intervals import TAIL, Interval, Rates
 from fastflow.common.metrics import ratio
 
-GAPS = {"parity": "selection_rate", "eod": "true_positive_rate"}
 # What one confident error adds to each sum of losses. For NLL, that is an answer of 95%.
 LOSSES = {"set_size": 1, "nll": 3, "brier": 1, "aurc": 1}
 CLASS_RATES = ("base_rate", *BY_CLASS, "false_positive_rate", "precision")

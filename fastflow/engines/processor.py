@@ -9,7 +9,6 @@ from fastflow.engines.base import EXACT, Engine, Shape, Unfit, compare, probes
 from fastflow.engines.measured import CONTRASTS, Measured, measure, more_probes
 from fastflow.engines.native.lowering import lower
 from fastflow.engines.native.steps import Program
-from fastflow.engines.onnxruntime.operators import RULES
 from fastflow.head.rows import Encoded
 from fastflow.model.model import Model
 
@@ -33,7 +32,7 @@ def prepare(model: Model, shape: Shape, precision: str, general: bool) -> Prepar
     `general` allows torch's exporter, which takes seconds and disturbs other threads.
     """
     try:
-        traced = _trace(model, shape)
+        traced = onnxruntime.trace_classifier(model, shape)
     except Unfit:
         if not general:
             raise
@@ -54,18 +53,13 @@ def prepare_int8(model: Model, shape: Shape) -> Prepared:
     try:
         if not model.trainable:
             raise Unfit("it is a graph")
-        return _native(model, shape, _lower(_trace(model, shape), "int8"), "int8")
+        program = _lower(onnxruntime.trace_classifier(model, shape), "int8")
+        return _native(model, shape, program, "int8")
     except Unfit as why:
         log.info("int8 does not run on the kernels: %s", why)
     graph = onnxruntime.OnnxRuntimeEngine(model.int8_graph(shape), model.preprocess)
     # Its ranges are those of the user's images, which it would clip a stark probe to.
     return Prepared(graph, "int8", measure(model, graph, probes(model, shape, len(CONTRASTS))))
-
-
-def _trace(model: Model, shape: Shape) -> tracing.Trace:
-    if tracing.has_hooks(model.require_classifier()):
-        raise Unfit(tracing.HOOKED)
-    return tracing.trace(tracing.Encoder(model), [model.prepare(probes(model, shape))], RULES)
 
 
 def _lower(traced: tracing.Trace, precision: str) -> Program:

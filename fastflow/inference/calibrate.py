@@ -14,7 +14,6 @@ from fastflow.common.labels import listed
 from fastflow.common.thresholds import COVERAGE, Calibration
 from fastflow.common.weight_cache import weight_cache
 from fastflow.inference import familiar
-from fastflow.inference.digests import MAX_SHARED
 from fastflow.inference.job import Job, require_model
 from fastflow.inference.labelled import (
     GroupColumns,
@@ -204,14 +203,8 @@ def _false_alarms(given: float | None, coverage: float | None) -> float:
 def _used(model: Model, seen: Observed, promise: str | None) -> np.ndarray:
     # val is fair for a coverage, which uses no label. Training images look surer than new ones.
     sets = ["train", "val"] if promise else ["train"]
-    used = seen.among(model, sets)
-    if used.any():
-        message = f"{used.sum()} of these {len(used)} images were used by fit"
-        if used.mean() > MAX_SHARED:
-            needs = "sets need" if promise == "sets" else f"a {promise or 'coverage'} needs"
-            raise ValueError(f"{message}: {needs} images that were not in {' or '.join(sets)}")
-        warnings.warn(f"{message}, and are left out", stacklevel=3)
-    return used
+    needs = "sets need" if promise == "sets" else f"a {promise or 'coverage'} needs"
+    return seen.used(model, sets, needs, stacklevel=3)
 
 
 def _missed_coverage(rate: float, count: int, coverage: float | None, score: str) -> str | None:

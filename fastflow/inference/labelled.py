@@ -1,5 +1,6 @@
 """Labelled data after one pass through the classifier, for calibrating and evaluating."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from fastflow.common.labels import Attributes, listed
 from fastflow.head.network import Head
 from fastflow.head.rows import as_rows, check_values
-from fastflow.inference.digests import row_digests
+from fastflow.inference.digests import MAX_SHARED, row_digests
 from fastflow.inference.encoded import encode_set
 from fastflow.inference.job import Job
 from fastflow.inference.reruns import Reruns
@@ -55,6 +56,16 @@ class Observed:
     def among(self, model: Model, sets: Sequence[str]) -> np.ndarray:
         """Which images `fit` had in one of `sets`."""
         return torch.isin(self.digests, torch.cat([model.seen[name] for name in sets])).numpy()
+
+    def used(self, model: Model, sets: Sequence[str], needs: str, stacklevel: int) -> np.ndarray:
+        """`among`, for images that must be new: a few are left out, and many are an error."""
+        used = self.among(model, sets)
+        message = f"{used.sum()} of these {len(used)} images were used by fit"
+        if used.mean() > MAX_SHARED:
+            raise ValueError(f"{message}: {needs} images that were not in {' or '.join(sets)}")
+        if used.any():
+            warnings.warn(f"{message}, and are left out", stacklevel=stacklevel + 1)
+        return used
 
 
 def observe(

@@ -69,6 +69,13 @@ class OnnxRuntimeEngine:
         return session.run(None, {"images": images}, options)
 
 
+def trace_classifier(model: Model, shape: Shape) -> tracing.Trace:
+    """In the operators that have an ONNX form, which the `native` engine starts from too."""
+    if tracing.has_hooks(model.require_classifier()):
+        raise Unfit(tracing.HOOKED)
+    return tracing.trace(tracing.Encoder(model), [model.prepare(probes(model, shape))], RULES)
+
+
 def trace(
     model: Model, shape: Shape, *, general: bool = False, traced: tracing.Trace | None = None
 ) -> tuple[bytes, OnnxRuntimeEngine]:
@@ -76,15 +83,12 @@ def trace(
 
     `general` allows torch's exporter, for a classifier with a rare operator: see `graph.export`.
     """
-    if tracing.has_hooks(model.require_classifier()):
-        raise Unfit(tracing.HOOKED)
-    pixels, encoder = probes(model, shape), tracing.Encoder(model)
+    pixels = probes(model, shape)
     if general:
         tracing.refuse_untraceable(model, pixels)
-        graph = export(encoder, {"images": model.prepare(pixels)}, Encoded._fields)
+        graph = export(tracing.Encoder(model), {"images": model.prepare(pixels)}, Encoded._fields)
     else:
-        traced = traced or tracing.trace(encoder, [model.prepare(pixels)], RULES)
-        graph = to_onnx(traced, ["images"], Encoded._fields)
+        graph = to_onnx(traced or trace_classifier(model, shape), ["images"], Encoded._fields)
     engine = OnnxRuntimeEngine(graph, model.preprocess)
     check(model, engine, pixels, TorchEngine(model)(pixels), EXACT)
     return graph, engine

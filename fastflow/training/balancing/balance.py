@@ -16,7 +16,6 @@ from fastflow.audit.intervals import Changes
 from fastflow.common.checks import positive_integer
 from fastflow.common.files import Location
 from fastflow.common.labels import Attributes, listed, spelling
-from fastflow.inference.digests import MAX_SHARED
 from fastflow.inference.encoded import EncodedSet
 from fastflow.inference.evaluate import audited
 from fastflow.inference.job import Job, require_model
@@ -188,12 +187,7 @@ def _check_classes(attribute: str, classes: Sequence[str], labels: np.ndarray) -
 
 def _usable(model: Model, seen: Observed) -> np.ndarray:
     """Not training images, whose errors are not the real ones, nor copies, which cross folds."""
-    used = seen.among(model, ["train"])
-    message = f"{used.sum()} of these {len(used)} images were used by fit"
-    if used.mean() > MAX_SHARED:
-        raise ValueError(f"{message}: balance needs images that were not in train")
-    if used.any():
-        warnings.warn(f"{message}, and are left out", stacklevel=4)
+    used = seen.used(model, ["train"], "balance needs", stacklevel=4)
     first = ~pd.Series(seen.digests.numpy()).duplicated().to_numpy()
     if not first.all():
         warnings.warn(f"{(~first).sum()} images repeat others, and are left out", stacklevel=4)
